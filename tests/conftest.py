@@ -4,7 +4,8 @@ import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny tensors gain nothing from threads
-os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # the fork server preloads from here
+# The fork server preloads from here.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.path.dirname(__file__), os.environ.get("PYTHONPATH"))))
 
 import pytest
 from typer.testing import CliRunner

@@ -19,7 +19,8 @@ from tile_attn.plan import Plan, tile_rows
 from tile_attn.quantise import PRECISIONS
 from tile_attn.trials import random_inputs, relative_error
 
-NAMES = (*DENSE_PEERS, *SPARSE_PEERS, *BACKENDS)
+OURS = tuple(name for name in BACKENDS if name != "sage")  # which is dense, and so one of the peers
+NAMES = (*DENSE_PEERS, *SPARSE_PEERS, *OURS)
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _contenders(chosen: Sequence[str], precisions: Sequence[str], device: torch.
     names = {*baselines, *chosen} if chosen else set(NAMES) - {"reference"}
     contenders = {name: peer for name, peer in (DENSE_PEERS | SPARSE_PEERS).items() if name in names}
     for precision in precisions:
-        for name in (name for name in BACKENDS if name in names):
+        for name in (name for name in OURS if name in names):
             if precision == "exact":
                 contenders[name] = partial(_ours, name, precision)
             elif name not in ("flash", "st-attn"):

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import one_hot, pad, scaled_dot_product_attention
 
 from tile_attn import flash, st_attn
-from tile_attn.backends import check_plan, choose_backend
+from tile_attn.backends import attend, check_plan, choose_backend
 from tile_attn.limits import capability
 from tile_attn.plan import Plan
 
@@ -48,6 +48,11 @@ def dense_flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     return lambda: kernel(q, k, v, False)[0]
 
 
+def dense_sage(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
+    choose_backend("sage", q.device, q.dtype, q.shape[-1], "int8")
+    return partial(attend, q, k, v, plan, "sage", precision="int8")
+
+
 def flex(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     # On a CPU it is fastest with a whole tile as its block.
     tile = gcd(*plan.tiling.tile_tokens)
@@ -71,7 +76,12 @@ def st_attn_alone(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     return lambda: call()[:, :, : q.shape[1]].transpose(1, 2)
 
 
-DENSE_PEERS: dict[str, Peer] = {"dense-cudnn": dense_cudnn, "dense-sdpa": dense_sdpa, "dense-flash": dense_flash}
+DENSE_PEERS: dict[str, Peer] = {
+    "dense-cudnn": dense_cudnn,
+    "dense-sdpa": dense_sdpa,
+    "dense-flash": dense_flash,
+    "dense-sage": dense_sage,
+}
 SPARSE_PEERS: dict[str, Peer] = {"flex": flex, "flex-flash": flex_on_flash, "st-attn-alone": st_attn_alone}
 
 

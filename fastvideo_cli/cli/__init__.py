@@ -1,6 +1,8 @@
 """The `fastvideo` command. It parses, calls the library and prints; torch is imported only when needed."""
 
+import os
 import sys
+from pathlib import Path
 
 import typer
 
@@ -38,4 +40,7 @@ app.add_typer(bench.app, name="bench")
 
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
+    # Torch would keep what `--compile` builds in the temporary folder, which a restart empties.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "fastvideo" / "inductor"))
     app(prog_name="fastvideo")

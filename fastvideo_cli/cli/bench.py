@@ -17,7 +17,8 @@ app = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_marku
 Repeats = Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs; the fastest counts.")]
 SIZE = ("model_path", "height", "width", "num_frames", "device", "dtype")
 SPARSITY = ("attention", "window", "tile", "mask_strategy_file_path", "attention_backend", "attention_precision")
-STEP = (*SIZE, *SPARSITY, *LAYOUT[:-1], "weight_dtype", "guidance_scale", "shard_weights", "kv_exchange", "compile")
+SPEED_UPS = ("weight_dtype", "linear_precision", "compile")
+STEP = (*SIZE, *SPARSITY, *LAYOUT[:-1], "guidance_scale", "shard_weights", "kv_exchange", *SPEED_UPS)
 
 
 @app.command()
@@ -111,7 +112,8 @@ def _time_step(family: Any, job: Any, stock: bool, as_json: bool) -> int:
     settings = job.settings
     mesh = join(devices.claim_device(settings.device), settings)
     result = time_ours(family, job, mesh)
-    result["stock_seconds"] = mesh.control.from_leader(lambda: time_stock(family, job, mesh.device) if stock else None)
+    theirs = mesh.control.from_leader(lambda: time_stock(family, job, mesh.device) if stock else None)
+    result |= {"stock_seconds": theirs and theirs.seconds, "stock_split": theirs and theirs.split}
     result |= {"device": devices.device_name(mesh.device), "layers": family.layers, "grid": family.grid(settings)}
     result |= {"dtype": settings.dtype, "layout": settings.model_dump(include=set(LAYOUT))}
     if mesh.control.rank == 0:
@@ -125,7 +127,7 @@ def _describe_step(result: dict[str, Any]) -> str:
         f"{result['layout']['num_gpus']} × {result['device']}, {result['dtype']}, {result['layers']} layers, "
         f"grid {times(*result['grid'])}, {result['backend']} at density {result['density']:.3f}",
         f"step       {seconds:8.3f} s",
-        *(f"  {name:9}{part:8.3f} s  {part / seconds:4.0%}" for name, part in result["split"].items()),
+        *_describe_split(result["split"], seconds),
     ]
     if result["bytes_received"]:
         lines.append(
@@ -133,4 +135,9 @@ def _describe_step(result: dict[str, Any]) -> str:
         )
     if stock := result["stock_seconds"]:
         lines.append(f"diffusers  {stock:8.3f} s  ({stock / seconds:.2f} × ours)")
+        lines += _describe_split(result["stock_split"], stock)
     return "\n".join(lines)
+
+
+def _describe_split(split: dict[str, float], seconds: float) -> list[str]:
+    return [f"  {name:9}{part:8.3f} s  {part / seconds:4.0%}" for name, part in split.items()]

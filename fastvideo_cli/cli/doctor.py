@@ -11,7 +11,7 @@ from fastvideo_cli.cli.flags import command
 from fastvideo_cli.messages import InputError, RunError, is_first_rank
 from fastvideo_cli.settings.layers import Layer
 
-OPTIONAL = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "st-attn", "fastvideo-kernel")
+OPTIONAL = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "st-attn", "fastvideo-kernel", "sageattention")
 
 
 @command(("num_gpus", "device", "dtype"))

@@ -12,12 +12,13 @@ from fastvideo_cli.models.hooks import around
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.run.accelerate import follow_calls, new_path, route_attention, shard_tokens
+from fastvideo_cli.run.compiling import compile_blocks
 from fastvideo_cli.run.guidance import GuidanceHalves
 from fastvideo_cli.run.job import Job
 from fastvideo_cli.run.journal import Journal, Replay
 from fastvideo_cli.run.offload import Offload
 from fastvideo_cli.run.sampling import make_scheduler
-from fastvideo_cli.run.speedups import PromptKeys, compile_blocks
+from fastvideo_cli.run.speedups import PromptKeys
 from fastvideo_cli.run.step_cache import StepCache
 from fastvideo_cli.settings.schema import Settings
 
@@ -36,7 +37,7 @@ class Denoiser:
             route_attention(transformer, family, path)
             shard_tokens(transformer, family, path)
             if settings.compile:
-                compile_blocks(transformer, family)
+                compile_blocks(transformer, family, path)
             self.prompt_keys.attach(transformer)
             offload.attach(transformer)
             self.cache.attach(transformer)

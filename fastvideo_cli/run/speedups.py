@@ -11,12 +11,6 @@ from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.models.family import Family
 
 
-def compile_blocks(transformer: nn.Module, family: Family) -> None:
-    """Blocks of one class share their compiled graphs. Hooks stay outside, since only `forward` is compiled."""
-    for block in family.blocks(transformer):
-        block.forward = torch.compile(block.forward)
-
-
 def use_fast_convolutions(vae: nn.Module) -> None:
     """On a CPU, torch judges a 3D convolution's size without its width, and gives most of a narrow VAE's to a
     fallback that is ten times slower than oneDNN."""

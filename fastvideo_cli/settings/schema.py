@@ -63,6 +63,9 @@ class Weights(Group):
     weight_dtype: Annotated[Literal["auto", "fp8"], Choice] = setting(
         "auto", "auto|fp8", "fp8 stores the blocks in 8 bits.", LOAD
     )
+    linear_precision: Annotated[Literal["exact", "int8", "fp8"], Choice] = setting(
+        "exact", "exact|int8|fp8", "8-bit matrix products are faster with --compile, and approximate.", LOAD
+    )
 
 
 class Sampling(Group):
@@ -103,8 +106,8 @@ class Attention(Group):
     tile: Triple | None = setting(None, "T,H,W", "Tokens in a tile. Default: 6,8,8.")
     dense_steps: Steps | None = setting(None, "N|P%", "Leading steps that stay dense. Default: 24%.")
     mask_strategy_file_path: FilePath | None = setting(None, "FILE", "A window per step, layer and head. Implies sta.")
-    attention_backend: Annotated[Literal["auto", "reference", "sdpa", "triton", "flash", "st-attn"], Choice] = setting(
-        "auto", "NAME", "auto (the fastest that is valid), triton, flash, st-attn, sdpa or reference."
+    attention_backend: Annotated[Literal["auto", "reference", "sdpa", "triton", "flash", "st-attn", "sage"], Choice] = (
+        setting("auto", "NAME", "auto (the fastest that is valid), triton, flash, st-attn, sage, sdpa or reference.")
     )
     attention_precision: Annotated[Literal["exact", "int8", "fp8"], Choice] = setting(
         "exact", "exact|int8|fp8", "8-bit attention is faster on a GPU, and approximate."

@@ -15,6 +15,8 @@ from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.files import Weights, part_class
 from fastvideo_cli.weights.lora import Change
 from fastvideo_cli.weights.packed import Packed, PackedLinear, to_fp8
+from fastvideo_cli.weights.products import FORMATS
+from fastvideo_cli.weights.quantized import quantize_linear
 
 PROJECTIONS = ("to_q", "to_k", "to_v")
 
@@ -98,13 +100,17 @@ def cast_to_fp8(block: nn.Module) -> None:
         block.set_submodule(name, PackedLinear(to_fp8(layer.weight), layer.bias))
 
 
-def shard(module: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
-    """FSDP gathers one type at a time, so the few fp32 tensors of a 16-bit model stay whole."""
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import DTensor
+def quantize_products(block: nn.Module, dtype: torch.dtype) -> None:
+    for name, layer in list(block.named_modules()):
+        if isinstance(layer, nn.Linear | PackedLinear) and "norm" not in name:
+            block.set_submodule(name, quantize_linear(layer, dtype))
 
-    whole = {p for p in module.parameters() if not isinstance(p, DTensor) and p.dtype != dtype}
-    fully_shard(module, mesh=mesh.weights, reshard_after_forward=True, ignored_params=whole)
+
+def shard(module: nn.Module, mesh: Mesh) -> None:
+    """Frozen tensors of several types are gathered together, as bytes."""
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(module, mesh=mesh.weights, reshard_after_forward=True)
 
 
 def build_transformer(recipe: Recipe, family: Family, settings: Settings, mesh: Mesh, home: torch.device) -> Any:
@@ -127,13 +133,15 @@ def build_transformer(recipe: Recipe, family: Family, settings: Settings, mesh: 
                 True,
             )
             fuse_projections(getattr(block, family.self_attention))
+            if settings.linear_precision != "exact":
+                quantize_products(block, FORMATS[settings.linear_precision])
             if settings.weight_dtype == "fp8":
                 cast_to_fp8(block)
             if settings.shard_weights:
-                shard(block, mesh, dtype)
+                shard(block, mesh)
             elif home != mesh.device:
                 block.to(home)
             return_freed_host_memory()
     if settings.shard_weights:
-        shard(model, mesh, dtype)
+        shard(model, mesh)
     return model

@@ -60,9 +60,16 @@ class PackedLinear(nn.Module):
             _frozen, (weight.data, weight.scale, bias, down, up)
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def packed(self) -> Packed:
         assert self.weight is not None
-        out = F.linear(x, Packed(self.weight, self.scale, self.gguf_type).unpack(x.dtype), self.bias)
+        return Packed(self.weight, self.scale, self.gguf_type)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.packed.unpack(x.dtype), self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.multiply(x)
         if self.up is not None and self.down is not None:
             out.view(-1, out.shape[-1]).addmm_(F.linear(x, self.down).flatten(0, -2), self.up.T)
         return out
