@@ -32,7 +32,7 @@ class Split(Protocol):
 def to_bytes(video: Tensor) -> Tensor:
     """`[1, 3, T, H, W]` in -1..1 to `[T, H, W, 3]`."""
     if not video.is_meta and not video.isfinite().all():
-        raise RunError("The decoded video holds NaN or infinite values. Try --dtype bf16 or fp32.")
+        raise RunError("The decoded video holds NaN or infinite values. Try --vae-dtype bf16 or fp32.")
     return rearrange(video[0].float().add_(1).mul_(127.5).round_().clamp_(0, 255).byte(), "c t h w -> t h w c")
 
 

@@ -6,9 +6,11 @@ from math import prod
 from typing import Any
 
 import torch
+from torch import nn
 
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES, total_memory
+from fastvideo_cli.run.vae_dtype import decoder_dtype, narrow_decoder
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model, takes_fp8
 from fastvideo_cli.weights.files import part_class
@@ -22,8 +24,14 @@ ENCODING_BYTES_PER_PIXEL = 14_000  # Wan's VAE, in fp32
 
 
 def part_dtype(name: str, family: Family, settings: Settings) -> torch.dtype:
-    precise = name == "image_encoder" or (name == "vae" and family.fp32_vae)
-    return torch.float32 if precise else DTYPES[settings.dtype]
+    """What a part is loaded in. `narrow_decoder` then changes half of Wan's VAE."""
+    if name == "image_encoder" or (name == "vae" and family.fp32_vae):
+        return torch.float32
+    if name == "vae":
+        return decoder_dtype(family, settings)
+    if name.startswith("text_encoder") and settings.text_encoder_dtype != "auto":
+        return DTYPES[settings.text_encoder_dtype]
+    return DTYPES[settings.dtype]
 
 
 def empty_encoder(config: Mapping[str, Any]) -> Any:
@@ -57,8 +65,12 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     sizes = {}
     for name, config in family.configs.items():
         itemsize = part_dtype(name, family, settings).itemsize
-        if "_encoder" in name or name == "vae":
-            sizes[name] = (empty_model if name == "vae" else empty_encoder)(config).num_parameters() * itemsize
+        if name == "vae":
+            vae = nn.Module.to(empty_model(config), part_dtype(name, family, settings))
+            narrow_decoder(vae, family, settings)
+            sizes[name] = sum(weight.nbytes for weight in vae.parameters())
+        elif "_encoder" in name:
+            sizes[name] = empty_encoder(config).num_parameters() * itemsize
         elif name.startswith("transformer"):
             model = empty_model(config)
             blocks = family.blocks(model)

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, parts
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.run.memory import part_dtype
 from fastvideo_cli.run.offload import Offload
 from fastvideo_cli.run.speedups import use_fast_convolutions
+from fastvideo_cli.run.vae_dtype import narrow_decoder
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import Recipe, build_transformer
 from fastvideo_cli.weights.files import load_model, load_small_part, part_class
@@ -36,6 +38,7 @@ def load_parts(
             loaded[name] = load_model(library, kind, folder, part_dtype(name, family, settings), home)
         else:
             loaded[name] = load_small_part(library, kind, folder)
+    narrow_decoder(loaded["vae"], family, settings)
     use_fast_convolutions(loaded["vae"])
     return loaded
 
@@ -52,8 +55,9 @@ def assemble(loaded: Parts, family: Family, with_image: bool) -> Any:
 def encode_prompts(pipe: Any, family: Family, settings: Settings, device: torch.device) -> dict[str, Tensor]:
     texts = {"": settings.prompt} | ({"negative_": settings.negative_prompt} if settings.guided else {})
     length = settings.max_sequence_length
+    # Pipelines draw their noise in the embeddings' dtype, which must not follow --text-encoder-dtype.
     return {
-        prefix + name: tensor
+        prefix + name: tensor.to(DTYPES[settings.dtype]) if tensor.is_floating_point() else tensor
         for prefix, text in texts.items()
         for name, tensor in zip(
             family.embeddings(length), family.encode(pipe, text or "", length, device, bool(prefix))
@@ -69,8 +73,8 @@ def encode_images_once(pipe: Any, mesh: Mesh, offload: Offload) -> None:
     vae, once = pipe.vae, mesh.control.from_leader
 
     def encode(pixels: Tensor) -> Any:
-        moments = once(lambda: type(vae).encode(vae, pixels).latent_dist.parameters, mesh.device)
-        return AutoencoderKLOutput(DiagonalGaussianDistribution(moments))
+        moments = once(lambda: type(vae).encode(vae, pixels.to(vae.dtype)).latent_dist.parameters, mesh.device)
+        return AutoencoderKLOutput(DiagonalGaussianDistribution(moments.to(pixels.dtype)))
 
     def embed(*args: Any) -> Tensor:
         with offload.using(pipe.image_encoder):

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 
 from fastvideo_cli.models.checkpoint import Checkpoint, parts
+from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.run.denoiser import Denoiser
 from fastvideo_cli.run.job import Job
+from fastvideo_cli.run.vae_dtype import auto_dtype, decoder_dtype
 from fastvideo_cli.settings.layers import LAYOUT
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import RECORD_VERSION
@@ -88,6 +90,16 @@ def approximations(settings: Settings, density: float, skipped: dict[str, list[i
     return [text for text, applies in found.items() if applies]
 
 
+def narrowed_parts(family: Family, settings: Settings) -> list[str]:
+    """The parts that ran in fewer bits than `auto` gives them, in words."""
+    found = []
+    if decoder_dtype(family, settings).itemsize < auto_dtype(family, settings).itemsize:
+        found.append(f"{settings.vae_dtype} decoding")
+    if settings.dtype == "fp32" and settings.text_encoder_dtype in ("bf16", "fp16"):
+        found.append(f"{settings.text_encoder_dtype} text encoding")
+    return found
+
+
 def make_record(job: Job, denoiser: Denoiser, mesh: Mesh, stages: Stages, offload: str, tiles: int) -> Record:
     ranks = mesh.control.collect((stages.measured, denoiser.cache.skipped))
     measured, stages.measured = stages.measured, {}
@@ -99,7 +111,7 @@ def make_record(job: Job, denoiser: Denoiser, mesh: Mesh, stages: Stages, offloa
         "format_version": RECORD_VERSION,
         "settings": job.settings.model_dump(mode="json"),
         "attention": {"backend": denoiser.path.backend, "density": density},
-        "approximations": approximations(job.settings, density, skipped),
+        "approximations": approximations(job.settings, density, skipped) + narrowed_parts(denoiser.family, job.settings),
         "skipped_steps": skipped,
         "resumed_steps": denoiser.replay.replayed,
         "decoding": {"tiles": tiles},

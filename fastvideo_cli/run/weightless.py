@@ -15,6 +15,7 @@ from fastvideo_cli.run.job import Job, with_strategy
 from fastvideo_cli.run.memory import part_dtype
 from fastvideo_cli.run.pipeline import Parts, assemble
 from fastvideo_cli.run.resolve import resolve
+from fastvideo_cli.run.vae_dtype import narrow_decoder
 from fastvideo_cli.settings.layers import Layer
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model
@@ -87,7 +88,9 @@ def weightless_parts(family: Family, settings: Settings) -> Parts:
     parts = {
         name: part_class("diffusers", config["_class_name"]).from_config(dict(config)) for name, config in small.items()
     }
-    return parts | {"vae": torch.nn.Module.to(empty_model(vae), part_dtype("vae", family, settings))}
+    parts["vae"] = torch.nn.Module.to(empty_model(vae), part_dtype("vae", family, settings))
+    narrow_decoder(parts["vae"], family, settings)
+    return parts
 
 
 def weightless_pipeline(parts: Parts, transformer: Any, family: Family, job: Job, device: torch.device) -> Any:

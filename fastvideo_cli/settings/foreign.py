@@ -14,6 +14,8 @@ RENAMED = {
     "output_video_name": "output_name",
     "dit_precision": "dtype",
     "precision": "dtype",
+    "vae_precision": "vae_dtype",
+    "vae_decode_precision": "vae_dtype",
     "enable_torch_compile": "compile",
     "compile.enabled": "compile",
     "use_fsdp_inference": "shard_weights",
@@ -52,16 +54,29 @@ XDIT = {
 
 def translate(entries: Iterable[Entry], source: str = "") -> Iterator[Entry]:
     """Flatten sections and dotted keys, and give FastVideo's keys our names. Ours pass through."""
+    flat = list(_flatten(entries, source))
+    if any(key == "vae_decode_precision" and value is not None for key, value, _ in flat):
+        outranked = "vae_precision"  # which then concerns only FastVideo's encoder
+        if any(entry.key == outranked for entry in flat):
+            notice("FastVideo's vae_precision is not needed here: vae_decode_precision sets --vae-dtype.")
+    else:
+        outranked = "vae_decode_precision"
+    for key, value, place in flat:
+        if key != outranked:
+            yield Entry(RENAMED.get(key, key), value, place)
+
+
+def _flatten(entries: Iterable[Entry], source: str) -> Iterator[Entry]:
     for key, value, place in entries:
         *sections, leaf = map(canonical, key.split("."))
         name = next(n for n in (".".join([*sections[-1:], leaf]), leaf) if n in INSTEAD or n in RENAMED or n == leaf)
         if not SECTIONS.issuperset(sections):
             yield Entry(key, value, place)
         elif leaf in SECTIONS and (isinstance(value, Pairs) or (value is None and leaf not in ("offload", "compile"))):
-            yield from translate((pair.entry(source, f"{key}.") for pair in value or ()), source)
+            yield from _flatten((pair.entry(source, f"{key}.") for pair in value or ()), source)
         elif name in INSTEAD:
             notice(f"FastVideo's {name.partition('.')[0]} is not needed here: {INSTEAD[name]}.")
         elif name == "dmd_denoising_steps" and value is not None:
             yield from (Entry("timesteps", value, place), Entry("scheduler", "dmd", place))
         elif not (name == "sp_size" and value == "-1"):  # which leaves the choice to the runner
-            yield Entry(RENAMED.get(name, name), value, place)
+            yield Entry(name, value, place)
