@@ -1,6 +1,8 @@
 """Find a model, in a folder or on the Hub, and read its configs without its weights."""
 
+import glob
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def hub_error(source: str, error: Exception) -> InputError:
+    if isinstance(error, InputError):
+        return error
     if isinstance(error, errors.GatedRepoError):
         return InputError(f"{source} is gated. Accept its licence on its Hub page, then sign in with `hf auth login`.")
     if isinstance(error, errors.RepositoryNotFoundError):
@@ -52,11 +56,27 @@ def hub_error(source: str, error: Exception) -> InputError:
     return Unreachable(f"{source} is not complete on this machine, and could not be fetched from the Hub: {reason}")
 
 
+def literal(files: Iterable[str]) -> list[str]:
+    """As patterns for the Hub's client that match just these files."""
+    return [glob.escape(file) for file in files]
+
+
+def _config_files(index: Mapping[str, object]) -> dict[str, str]:
+    """By part, for those that a family reads."""
+    names = [name for name in parts(index) if name in CONFIG_FILES or name.startswith(WEIGHTED)]
+    return {name: f"{name}/{CONFIG_FILES.get(name, 'config.json')}" for name in names}
+
+
 def _fetch_configs(source: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise InputError(f"The model {source} does not exist. Give a diffusers folder, a Hub id (owner/name), or demo.")
     try:
-        return Path(snapshot_download(source, allow_patterns=["model_index.json", "*/*config.json"]))
+        folder = Path(snapshot_download(source, allow_patterns=["model_index.json"]))
+        index = folder / "model_index.json"
+        files = _config_files(read_json(index)) if index.is_file() else {}
+        if missing := [file for file in files.values() if not (folder / file).exists()]:
+            snapshot_download(source, revision=folder.name, allow_patterns=literal(missing))
+        return folder
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         raise hub_error(source, error) from None
 
@@ -67,9 +87,8 @@ def open_checkpoint(source: str) -> Checkpoint:
     if not (folder / "model_index.json").is_file():
         raise InputError(f"{source} is not a whole model. {LAYOUT_HINT}")
     configs = {"model_index": read_json(folder / "model_index.json")}
-    for name in parts(configs["model_index"]):
-        if name in CONFIG_FILES or name.startswith(WEIGHTED):
-            configs[name] = read_json(folder / name / CONFIG_FILES.get(name, "config.json"))
+    for name, file in _config_files(configs["model_index"]).items():
+        configs[name] = read_json(folder / file)
     return Checkpoint(source, configs, folder, None if local else folder.name)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, hub_error, parts, read_json
+from fastvideo_cli.weights.hub import WEIGHT_STEMS, fetch_model
 from fastvideo_cli.weights.packed import Packed
 
 
@@ -21,19 +22,25 @@ class Weights(NamedTuple):
 
 
 def download(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
-    if checkpoint.revision:
-        from diffusers import DiffusionPipeline
-
-        try:
-            DiffusionPipeline.download(
-                checkpoint.source, revision=checkpoint.revision, use_safetensors=True, **dict.fromkeys(replaced)
-            )
-        except Exception as error:  # the Hub's client raises its HTTP library's errors too
+    if not checkpoint.revision:
+        return
+    try:
+        fetch_model(checkpoint, replaced)
+    except Exception as error:  # the Hub's client raises its HTTP library's errors too
+        if not _is_whole(checkpoint, replaced):
             raise hub_error(checkpoint.source, error) from None
 
 
+def _is_whole(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
+    try:
+        check_parts(checkpoint, replaced)
+    except InputError:
+        return False
+    return True
+
+
 def weight_files(folder: Path) -> list[Path]:
-    for stem in ("diffusion_pytorch_model", "model"):
+    for stem in WEIGHT_STEMS:
         if (index := folder / f"{stem}.safetensors.index.json").exists():
             return sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
         if (single := folder / f"{stem}.safetensors").exists():

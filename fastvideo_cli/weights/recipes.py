@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import Recipe, check_shapes, empty_model
 from fastvideo_cli.weights.files import folder_weights
+from fastvideo_cli.weights.hub import fetch_file
 from fastvideo_cli.weights.lora import Change, read_lora
 from fastvideo_cli.weights.names import Names
 from fastvideo_cli.weights.packed import FP8, Packed
@@ -43,7 +42,7 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
         notice(f"Not checked: {source}, which is on the Hub.")
         return None
     try:
-        return Path(hf_hub_download(hub[1], hub[3], revision=hub[2])) if hub else Path(source)
+        return fetch_file(hub[1], hub[3], hub[2]) if hub else Path(source)
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         raise hub_error(source, error) from None
 
