@@ -1,6 +1,11 @@
 # The models that have presets. A known id selects its exact preset, and these configs stand in for the Hub's
 # where no weights are needed: offline dry runs, benchmarks and plans. They hold what a family reads and what differs
 # from the class's defaults, and were not checked against the Hub. A real run reads the checkpoint's own.
+# A downloaded folder is recognised by its name, or else by these configs.
+#
+# gpu_dtypes: what a GPU uses unless --dtype is given.
+# former_defaults: what the first release did, where the preset has been corrected since. A notice names them.
+# new_preset: the first release gave this id no preset. A notice says so.
 demo:
   preset: demo
 
@@ -11,7 +16,7 @@ Wan-AI/Wan2.1-T2V-1.3B-Diffusers:
     transformer: &wan-1b {_class_name: WanTransformer3DModel, num_layers: 30, num_attention_heads: 12,
       attention_head_dim: 128, ffn_dim: 8960, patch_size: [1, 2, 2], in_channels: 16}
     vae: &wan-vae {_class_name: AutoencoderKLWan, z_dim: 16}
-    scheduler: {_class_name: UniPCMultistepScheduler, prediction_type: flow_prediction, use_flow_sigmas: true,
+    scheduler: &unipc {_class_name: UniPCMultistepScheduler, prediction_type: flow_prediction, use_flow_sigmas: true,
       flow_shift: 3.0}
     text_encoder: &umt5 {architectures: [UMT5EncoderModel], vocab_size: 256384, d_model: 4096, d_ff: 10240, d_kv: 64,
       num_heads: 64, num_layers: 24, feed_forward_proj: gated-gelu}
@@ -25,12 +30,22 @@ Wan-AI/Wan2.1-I2V-14B-720P-Diffusers:
   configs: &wan-i2v
     <<: *wan
     model_index: {_class_name: WanImageToVideoPipeline}
-    transformer: {<<: *wan-14b, in_channels: 36, image_dim: 1280, added_kv_proj_dim: 5120}
+    transformer: &wan-14b-i2v {<<: *wan-14b, in_channels: 36, image_dim: 1280, added_kv_proj_dim: 5120}
+    scheduler: {<<: *unipc, flow_shift: 5.0}
     image_encoder: {architectures: [CLIPVisionModelWithProjection], hidden_size: 1280, intermediate_size: 5120,
       num_hidden_layers: 32, num_attention_heads: 16, image_size: 224, patch_size: 14}
 Wan-AI/Wan2.1-I2V-14B-480P-Diffusers:
   preset: wan2.1-i2v-14b-480p
-  configs: *wan-i2v
+  configs:
+    <<: *wan-i2v
+    scheduler: *unipc
+Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers:
+  preset: wan2.1-flf2v-14b-720p
+  new_preset: true
+  configs:
+    <<: *wan-i2v
+    transformer: {<<: *wan-14b-i2v, pos_embed_seq_len: 514}
+    scheduler: {<<: *unipc, flow_shift: 16.0}
 Wan-AI/Wan2.2-T2V-A14B-Diffusers:
   preset: wan2.2-t2v-a14b
   configs:
@@ -53,9 +68,11 @@ Wan-AI/Wan2.2-TI2V-5B-Diffusers:
     transformer: {<<: *wan-1b, num_attention_heads: 24, ffn_dim: 14336, in_channels: 48, out_channels: 48}
     vae: {_class_name: AutoencoderKLWan, z_dim: 48, base_dim: 160, decoder_base_dim: 256, is_residual: true,
       in_channels: 12, out_channels: 12, patch_size: 2, scale_factor_spatial: 16}
+    scheduler: {<<: *unipc, flow_shift: 5.0}
 
 hunyuanvideo-community/HunyuanVideo:
   preset: hunyuan
+  gpu_dtypes: {text_encoder_dtype: fp16, vae_dtype: fp16}
   configs:
     model_index: {_class_name: HunyuanVideoPipeline}
     transformer: {_class_name: HunyuanVideoTransformer3DModel, num_layers: 20, num_single_layers: 40,
@@ -70,7 +87,7 @@ hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v:
   configs:
     model_index: {_class_name: HunyuanVideo15Pipeline}
     transformer: {_class_name: HunyuanVideo15Transformer3DModel, num_layers: 54, num_attention_heads: 16,
-      attention_head_dim: 128, patch_size: 1, patch_size_t: 1}
+      attention_head_dim: 128, patch_size: 1, patch_size_t: 1, target_size: 640}
     vae: {_class_name: AutoencoderKLHunyuanVideo15, temporal_compression_ratio: 4, spatial_compression_ratio: 16}
     scheduler: {_class_name: FlowMatchEulerDiscreteScheduler, shift: 5.0}
     guider: {_class_name: ClassifierFreeGuidance, guidance_scale: 6.0}
@@ -80,8 +97,9 @@ hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v:
     text_encoder_2: {architectures: [T5EncoderModel], vocab_size: 1510, d_model: 1472, d_ff: 3584, d_kv: 64,
       num_heads: 6, num_layers: 12, feed_forward_proj: gated-gelu}
 
-THUDM/CogVideoX-2b:
+THUDM/CogVideoX-2b: &cogvideox-2b
   preset: cogvideox-2b
+  gpu_dtypes: {dtype: fp16}
   configs: &cog
     model_index: {_class_name: CogVideoXPipeline}
     transformer: &cog-2b {_class_name: CogVideoXTransformer3DModel, num_layers: 30, num_attention_heads: 30,
@@ -91,29 +109,39 @@ THUDM/CogVideoX-2b:
       block_out_channels: [128, 256, 256, 512]}
     scheduler: {_class_name: CogVideoXDDIMScheduler, prediction_type: v_prediction, timestep_spacing: trailing}
     text_encoder: &t5 {<<: *umt5, architectures: [T5EncoderModel], vocab_size: 32128}
-THUDM/CogVideoX-5b:
+THUDM/CogVideoX-5b: &cogvideox-5b
   preset: cogvideox-5b
+  former_defaults: &cog-former {scheduler: own, guidance_schedule: constant}
   configs:
     <<: *cog
     transformer: &cog-5b {<<: *cog-2b, num_layers: 42, num_attention_heads: 48, use_rotary_positional_embeddings: true}
-THUDM/CogVideoX-5b-I2V:
+THUDM/CogVideoX-5b-I2V: &cogvideox-5b-i2v
   preset: cogvideox-5b-i2v
+  former_defaults: *cog-former
   configs:
     <<: *cog
     model_index: {_class_name: CogVideoXImageToVideoPipeline}
     transformer: {<<: *cog-5b, in_channels: 32, use_learned_positional_embeddings: true}
-THUDM/CogVideoX1.5-5B:
+THUDM/CogVideoX1.5-5B: &cogvideox-15
   preset: cogvideox1.5-5b
+  former_defaults: *cog-former
   configs:
     <<: *cog
     transformer: &cog-15 {<<: *cog-5b, patch_size_t: 2, patch_bias: false, sample_height: 96, sample_width: 170,
       sample_frames: 81}
-THUDM/CogVideoX1.5-5B-I2V:
+THUDM/CogVideoX1.5-5B-I2V: &cogvideox-15-i2v
   preset: cogvideox1.5-5b-i2v
+  former_defaults: *cog-former
   configs:
     <<: *cog
     model_index: {_class_name: CogVideoXImageToVideoPipeline}
     transformer: {<<: *cog-15, in_channels: 32, ofs_embed_dim: 512, sample_height: 300, sample_width: 300}
+# The same repositories, under their owner's new name.
+zai-org/CogVideoX-2b: {<<: *cogvideox-2b, new_preset: true}
+zai-org/CogVideoX-5b: {<<: *cogvideox-5b, new_preset: true}
+zai-org/CogVideoX-5b-I2V: {<<: *cogvideox-5b-i2v, new_preset: true}
+zai-org/CogVideoX1.5-5B: {<<: *cogvideox-15, new_preset: true}
+zai-org/CogVideoX1.5-5B-I2V: {<<: *cogvideox-15-i2v, new_preset: true}
 
 Lightricks/LTX-Video:
   preset: ltx-video
@@ -122,7 +150,7 @@ Lightricks/LTX-Video:
     transformer: {_class_name: LTXVideoTransformer3DModel, num_layers: 28, num_attention_heads: 32,
       attention_head_dim: 64, patch_size: 1, patch_size_t: 1}
     vae: {_class_name: AutoencoderKLLTXVideo, patch_size: 4, patch_size_t: 1,
-      spatio_temporal_scaling: [true, true, true, false]}
+      spatio_temporal_scaling: [true, true, true, false], timestep_conditioning: false}
     scheduler: {_class_name: FlowMatchEulerDiscreteScheduler, use_dynamic_shifting: true}
     text_encoder: *t5
 

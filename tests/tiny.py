@@ -182,6 +182,11 @@ def ltx(**vae_config):
     return diffusers.LTXPipeline(**t5(), vae=vae, transformer=sensitive(transformer), scheduler=scheduler)
 
 
+def ltx_condition():
+    parts = ltx(timestep_conditioning=True).components
+    return diffusers.LTXConditionPipeline(**parts | {"scheduler": FlowMatchEulerDiscreteScheduler()})
+
+
 def sana():
     cross = {"num_cross_attention_heads": 3, "cross_attention_head_dim": 16, "cross_attention_dim": 48}
     transformer = diffusers.SanaVideoTransformer3DModel(
@@ -217,6 +222,7 @@ MODELS = {
     "hunyuan-1.5": hunyuan15,
     "ltx": ltx,
     "ltx-timed-vae": lambda: ltx(timestep_conditioning=True),
+    "ltx-condition": ltx_condition,
     "sana": sana,
 }
 

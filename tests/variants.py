@@ -43,6 +43,8 @@ class Variant:
             pipe.tokenizer_max_length = arguments.pop("max_sequence_length")
         if self.model == "sana":
             arguments |= {"frames": arguments.pop("num_frames"), "use_resolution_binning": False}
+        if pipe.vae.config.get("timestep_conditioning"):
+            arguments |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
         if "fps" in arguments:
             arguments["frame_rate"] = arguments.pop("fps")
         return pipe(**arguments, generator=torch.Generator().manual_seed(1024), output_type=output_type).frames
@@ -74,6 +76,7 @@ VARIANTS = {
     "hunyuan-1.5": Variant("hunyuan-1.5", SMALL | {"prompt": 'a red fox "cat"'}, FEW),
     "ltx": Variant("ltx", LTX, FEW),
     "ltx-image": Variant("ltx-timed-vae", LTX, FEW, IMAGE, "LTXImageToVideoPipeline"),
+    "ltx-condition": Variant("ltx-condition", LTX, FEW, IMAGE),
     "sana": Variant("sana", {"height": 64, "width": 96, "num_frames": 9}, (3, 4, 6)),
 }
 FAMILIES = ["wan-i2v", "wan-ti2v-image", "cog-1.5-i2v", "hunyuan", "hunyuan-1.5", "ltx-image", "sana"]

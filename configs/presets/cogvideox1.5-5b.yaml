@@ -5,4 +5,6 @@ width: 1360
 num_frames: 81
 num_inference_steps: 50
 guidance_scale: 6
+guidance_schedule: dynamic
+scheduler: dpm
 fps: 16

@@ -20,7 +20,8 @@ Configs = Annotated[
     typer.Option(
         "--config",
         metavar="NAME_OR_FILE",
-        help="A preset, a YAML or JSON file, or a video's record. Repeat it; the later one wins.",
+        help="A preset, a YAML or JSON file, or a video's record. Repeat it; the later one wins. "
+        "none turns the model's own preset off.",
         rich_help_panel="Input",
     ),
 ]

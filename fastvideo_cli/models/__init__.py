@@ -4,11 +4,11 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.cogvideox import CogVideoX
 from fastvideo_cli.models.family import Configs, Family
 from fastvideo_cli.models.hunyuan import HunyuanVideo, HunyuanVideo15
-from fastvideo_cli.models.ltx import LTXVideo
+from fastvideo_cli.models.ltx import LTXCondition, LTXVideo
 from fastvideo_cli.models.sana import SanaVideo
 from fastvideo_cli.models.wan import Wan
 
-FAMILIES: tuple[type[Family], ...] = (Wan, CogVideoX, HunyuanVideo, HunyuanVideo15, LTXVideo, SanaVideo)
+FAMILIES: tuple[type[Family], ...] = (Wan, CogVideoX, HunyuanVideo, HunyuanVideo15, LTXVideo, LTXCondition, SanaVideo)
 
 
 def detect(configs: Configs, source: object) -> Family:

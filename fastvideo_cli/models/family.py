@@ -27,6 +27,7 @@ class Family(ABC):
     linear_attention: ClassVar[bool] = False
     batches_guidance: ClassVar[bool] = False  # one call with both branches, or a call for each
     fp32_vae: ClassVar[bool] = False
+    schedulers: ClassVar[tuple[str, ...]] = ("unipc", "euler", "dmd")  # what may replace the checkpoint's own
     decode_tile: ClassVar[int] = 512  # pixels; larger frames decode in blended tiles
 
     patch: Triple
@@ -36,6 +37,7 @@ class Family(ABC):
     last_image: Need = "never"
     timestep_per_token: bool = False
     fixed_size: tuple[int, int] | None = None
+    keeps_short_side: bool = False  # an image changes only the default size's long side, not both at equal area
     largest_grid: Triple = (1 << 20, 1 << 20, 1 << 20)  # what the position tables cover
 
     def __init__(self, configs: Configs) -> None:
@@ -51,6 +53,14 @@ class Family(ABC):
 
     def check(self, settings: Settings) -> None:  # noqa: B027
         """Refuse what only this family cannot do."""
+
+    def advice(self, settings: Settings) -> list[str]:
+        """Notices of what runs, but is not what the model was trained for."""
+        return []
+
+    def corrected_defaults(self, dtype: str) -> dict[str, str | float]:
+        """What this model needs in place of a setting's declared default, which the first release used."""
+        return {}
 
     def grid(self, settings: Settings) -> Triple:
         frames = (settings.num_frames - 1) // self.compression[0] + 1

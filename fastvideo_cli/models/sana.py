@@ -54,6 +54,9 @@ class SanaVideo(Family):
     def size_multiple(self) -> int:
         return max(32, super().size_multiple)
 
+    def corrected_defaults(self, dtype: str) -> dict[str, str | float]:
+        return {"text_encoder_dtype": "bf16"} if dtype == "fp16" else {}  # Gemma overflows in fp16
+
     def processor(self, path: AttentionPath) -> object:
         return LinearProcessor(path)
 

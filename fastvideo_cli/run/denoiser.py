@@ -58,6 +58,7 @@ class Denoiser:
         settings = job.settings
         # Noise comes from the CPU, so that a seed means the same on any device.
         generator = torch.Generator("cpu").manual_seed(settings.seed)
+        pipe.generator = generator  # LTX-Video's decoding goes on drawing from it
         pipe.scheduler = make_scheduler(pipe.scheduler, self.family, settings, generator)
         self.path.clock.pipe = pipe
         self.path.configure(settings, job.strategy, backend, settings.seed)

@@ -15,7 +15,8 @@ from fastvideo_cli.attention.strategy import Strategy, read_strategy
 from fastvideo_cli.messages import InputError, flag, log, times
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.run import images
-from fastvideo_cli.run.resolve import resolve
+from fastvideo_cli.run.resolve import resolve, size_at_equal_area
+from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.layers import Layer
 from fastvideo_cli.settings.schema import Settings
 
@@ -103,9 +104,8 @@ def prepare(given: Layer, family: Family, weights: dict[str, str], dry: bool = F
     sources = _image_sources(given, family)
     files = {name: data for name, source in sources.items() if (data := _fetch(source, dry)) is not None}
     pictures = {name: images.open_image(data, sources[name]) for name, data in files.items()}
-    settings = resolve(
-        given, family, pictures["image"].width / pictures["image"].height if "image" in pictures else None
-    )
+    aspect = pictures["image"].width / pictures["image"].height if "image" in pictures else None
+    settings = resolve(given, family, aspect)
     if "last_image" in pictures and settings.num_frames == 1:
         raise InputError("--last-image-path needs more than one frame.")
     fitted = {name: images.fit(picture, settings.height, settings.width) for name, picture in pictures.items()}
@@ -119,8 +119,19 @@ def prepare(given: Layer, family: Family, weights: dict[str, str], dry: bool = F
             log.warning(
                 f"{sources[name]} is cropped at its centre, to height {settings.height} and width {settings.width}."
             )
+    _announce_corrections(settings, given, family, aspect)
     _give_notices(job, given, family)
     return job
+
+
+def _announce_corrections(settings: Settings, given: Layer, family: Family, aspect: float | None) -> None:
+    corrected = [name for name in family.corrected_defaults(settings.dtype) if name not in given]
+    former = {name: Settings.model_fields[name].default for name in corrected}
+    height, width = size_at_equal_area(given, family, aspect)
+    if (height, width) != (settings.height, settings.width):
+        former |= {"height": height, "width": width}
+    if former:
+        log.warning(correction({name: getattr(settings, name) for name in former}, former))
 
 
 def _give_notices(job: Job, given: Layer, family: Family) -> None:
@@ -129,6 +140,8 @@ def _give_notices(job: Job, given: Layer, family: Family) -> None:
     for name, rule in (("height", size_rule), ("width", size_rule), ("num_frames", f"{family.compression[0]}k + 1")):
         if (used := getattr(settings, name)) != given.get(name, used):
             log.warning(f"Using {flag(name)} {used}, not {given[name]}: this model needs {rule}.")
+    for advice in family.advice(settings):
+        log.warning(advice)
     for name, fingerprint in job.fingerprints.items():
         if given.get("recorded_inputs", {}).get(name, fingerprint) != fingerprint:
             log.warning(
@@ -136,6 +149,8 @@ def _give_notices(job: Job, given: Layer, family: Family) -> None:
             )
     if settings.negative_prompt and not settings.guided:
         log.warning("The negative prompt has no effect, since --guidance-scale is not above 1.")
+    if settings.guidance_schedule == "dynamic" and not settings.guided:
+        log.warning("--guidance-schedule has no effect, since --guidance-scale is not above 1.")
     if settings.attention == "sta" and count_dense_steps(settings.dense_steps, steps) >= steps:
         log.warning(f"--dense-steps covers all {steps} steps, so attention is dense throughout.")
     elif isinstance(settings.window, tuple) and (tiling := job.schedule(family).tiling).density(settings.window) == 1:

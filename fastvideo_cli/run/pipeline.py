@@ -45,7 +45,7 @@ def load_parts(
 
 def assemble(loaded: Parts, family: Family, with_image: bool) -> Any:
     """A new pipeline for every video, so that nothing carries over from the last."""
-    kind = part_class("diffusers", family.pipelines[with_image])
+    kind = part_class("diffusers", family.pipelines[-1 if with_image else 0])
     wanted = [name for name, p in inspect.signature(kind).parameters.items() if name in loaded or p.default is p.empty]
     pipe = kind(**{name: loaded.get(name) for name in wanted})
     pipe.set_progress_bar_config(disable=True)

@@ -111,7 +111,8 @@ def make_record(job: Job, denoiser: Denoiser, mesh: Mesh, stages: Stages, offloa
         "format_version": RECORD_VERSION,
         "settings": job.settings.model_dump(mode="json"),
         "attention": {"backend": denoiser.path.backend, "density": density},
-        "approximations": approximations(job.settings, density, skipped) + narrowed_parts(denoiser.family, job.settings),
+        "approximations": approximations(job.settings, density, skipped)
+        + narrowed_parts(denoiser.family, job.settings),
         "skipped_steps": skipped,
         "resumed_steps": denoiser.replay.replayed,
         "decoding": {"tiles": tiles},

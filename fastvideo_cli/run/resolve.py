@@ -2,10 +2,11 @@
 
 from math import sqrt
 
-from fastvideo_cli.messages import InputError, flag, times
+from fastvideo_cli.messages import InputError, flag, notice, times
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import choose_layout, count_ranks
+from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.layers import NOT_SETTINGS, SPARSE_ONLY, Layer
 from fastvideo_cli.settings.schema import Parallel, Settings
 
@@ -13,7 +14,25 @@ DEFAULT_TILE = (6, 8, 8)
 DEFAULT_DENSE_STEPS = "24%"
 MAX_VIDEO_PIXELS = 1 << 34
 DEFAULT_ATTENTION_ERROR = 0.05
-MODEL_SPECIFIC = ("guidance_scale_2", "boundary_ratio", "embedded_cfg_scale")
+MODEL_SPECIFIC = (
+    "guidance_schedule",
+    "guidance_scale_2",
+    "boundary_ratio",
+    "embedded_cfg_scale",
+    "decode_timestep",
+    "decode_noise_scale",
+)
+
+
+def _default_dtypes(given: Layer, device: str) -> Layer:
+    """`--dtype` speaks for every part, so it overrules all that the model's preset has for a GPU."""
+    if device == "cpu":
+        return {"dtype": "fp32"}
+    advised = {name: value for name, value in given.get("gpu_dtypes", {}).items() if name not in given}
+    if "dtype" in given or not advised:
+        return {"dtype": "bf16"}
+    notice(correction(advised, {"dtype": "bf16"}))
+    return {"dtype": "bf16"} | advised
 
 
 def resolve_machine(given: Layer) -> Layer:
@@ -21,7 +40,7 @@ def resolve_machine(given: Layer) -> Layer:
     if "model_path" not in given:
         raise InputError("There is no model. Give --model-path, or a preset: `--config demo` needs no download.")
     device = devices.default_device() if given.get("device", "auto") == "auto" else given["device"]
-    return {"dtype": "fp32" if device == "cpu" else "bf16"} | given | {"device": device, "num_gpus": count_ranks(given)}
+    return _default_dtypes(given, device) | given | {"device": device, "num_gpus": count_ranks(given)}
 
 
 def resolve_layout(given: Layer, family: Family) -> Layer:
@@ -76,21 +95,31 @@ def shift_key(family: Family) -> str | None:
     return "flow_shift" if config.get("use_flow_sigmas") else "shift" if "shift" in config else None
 
 
+def _check_scheduler(given: Layer, family: Family) -> None:
+    scheduler = given.get("scheduler")
+    is_flow_matching = shift_key(family) or family.scheduler.get("use_dynamic_shifting")
+    if not is_flow_matching and ("timesteps" in given or scheduler not in (None, "dpm")):
+        asked = "--timesteps" if "timesteps" in given else f"--scheduler {scheduler}"
+        raise InputError(f"{asked} is for flow-matching models, and this {family.name} model is not one.")
+    if scheduler and scheduler not in family.schedulers:
+        raise InputError(
+            f"--scheduler {scheduler} does not apply to {family.name}, which takes own, {', '.join(family.schedulers)}."
+        )
+
+
 def _resolve_sampling(given: Layer, family: Family) -> Layer:
     for name in MODEL_SPECIFIC:
-        if name in given and name not in family.defaults:
+        unused = Settings.model_fields[name].default  # as every record of another model holds it
+        if given.get(name, unused) != unused and name not in family.defaults:
             raise InputError(f"{flag(name)} does not apply to this {family.name} model.")
+    if given.get("scheduler") == "own":
+        given = {name: value for name, value in given.items() if name != "scheduler"}
     values = family.defaults | given
     if values.get("guidance_scale_2") not in (None, 1, values["guidance_scale"]) and values["guidance_scale"] <= 1:
         raise InputError(
             "--guidance-scale-2 needs --guidance-scale above 1: the pipeline guides both experts or neither."
         )
-    if given.keys() & {"scheduler", "timesteps"} and not (
-        shift_key(family) or family.scheduler.get("use_dynamic_shifting")
-    ):
-        raise InputError(
-            f"--scheduler and --timesteps are for flow-matching models, and this {family.name} model is not one."
-        )
+    _check_scheduler(given, family)
     if timesteps := given.get("timesteps"):
         if "flow_shift" in given or given.get("num_inference_steps", len(timesteps)) != len(timesteps):
             raise InputError(
@@ -124,16 +153,36 @@ def _nearest(value: float, multiple: int) -> int:
     return int(value / multiple + 0.5) * multiple
 
 
-def _resolve_size(given: Layer, family: Family, aspect: float | None) -> Layer:
-    """`aspect` is the image's width over its height."""
-    height, width = given.get("preset_size") or (family.defaults["height"], family.defaults["width"])
+def _default_size(given: Layer, family: Family) -> tuple[int, int]:
+    return given.get("preset_size") or (family.defaults["height"], family.defaults["width"])
+
+
+def size_at_equal_area(given: Layer, family: Family, aspect: float | None) -> tuple[int, int]:
+    """The sides that are given, and the others from the default size and the image's `aspect`, width over height."""
+    if family.fixed_size:
+        return family.fixed_size
+    height: float
+    width: float
+    height, width = _default_size(given, family)
     if aspect:
         height = given.get("height") or (given["width"] / aspect if "width" in given else sqrt(height * width / aspect))
         width = height * aspect
-    sizes = given.get("height", height), given.get("width", width)
-    height, width = family.fixed_size or (
-        max(1, _nearest(size / family.size_multiple, 1)) * family.size_multiple for size in sizes
-    )
+    sizes: list[float] = [given.get("height") or height, given.get("width") or width]
+    height, width = (max(family.size_multiple, _nearest(size, family.size_multiple)) for size in sizes)
+    return height, width
+
+
+def _size_at_short_side(given: Layer, family: Family, aspect: float) -> tuple[int, int]:
+    short, longest = sorted(_default_size(given, family))
+    long = min(longest, _nearest(short * max(aspect, 1 / aspect), family.size_multiple))
+    return (short, long) if aspect >= 1 else (long, short)
+
+
+def _resolve_size(given: Layer, family: Family, aspect: float | None) -> Layer:
+    if aspect and family.keeps_short_side and not given.keys() & {"height", "width"}:
+        height, width = _size_at_short_side(given, family, aspect)
+    else:
+        height, width = size_at_equal_area(given, family, aspect)
     frames = _nearest(given.get("num_frames", family.defaults["num_frames"]) - 1, family.compression[0]) + 1
     if height * width * frames > MAX_VIDEO_PIXELS or max(height, width) > 8192:
         raise InputError(
@@ -145,6 +194,7 @@ def _resolve_size(given: Layer, family: Family, aspect: float | None) -> Layer:
 def resolve(given: Layer, family: Family, aspect: float | None = None) -> Settings:
     """`given` has been through `resolve_machine` and `resolve_layout`."""
     _check_weights(given, family)
+    given = family.corrected_defaults(given.get("dtype", "")) | given
     values = _resolve_sampling(resolve_attention(given, family), family) | _resolve_size(given, family, aspect)
     settings = Settings(**{name: value for name, value in values.items() if name not in NOT_SETTINGS})
     if any(size > limit for size, limit in zip(family.grid(settings), family.largest_grid)):

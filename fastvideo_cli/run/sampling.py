@@ -17,11 +17,13 @@ UNSHIFTED |= dict.fromkeys(("use_karras_sigmas", "use_exponential_sigmas", "use_
 
 
 def make_scheduler(stock: Any, family: Family, settings: Settings, generator: torch.Generator) -> Any:
-    from diffusers import FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
+    from diffusers import CogVideoXDPMScheduler, FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
 
     kind, options = type(stock), dict[str, Any]()
     if settings.scheduler == "unipc":
         kind, options = UniPCMultistepScheduler, {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+    elif settings.scheduler == "dpm":
+        kind, options = CogVideoXDPMScheduler, {"timestep_spacing": "trailing"}
     elif settings.scheduler:
         # DMD predicts the clean latents at each step, and adds fresh noise for the next.
         kind, options = FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": settings.scheduler == "dmd"}

@@ -15,8 +15,9 @@ from fastvideo_cli.settings.schema import Settings
 
 Layer = dict[str, Any]  # None takes back what an earlier layer set
 
-# What a layer may hold beside settings: a size that an image may reshape, and a record's fingerprints.
-NOT_SETTINGS = ("preset_size", "recorded_inputs")
+# What a layer may hold beside settings: a size that an image may reshape, a record's fingerprints, and two entries
+# of a model in configs/models.yaml.
+NOT_SETTINGS = ("preset_size", "recorded_inputs", "gpu_dtypes", "former_defaults")
 SPARSE_ONLY = ("window", "tile", "dense_steps", "mask_strategy_file_path", "max_attention_error", "save_strategy")
 LAYOUT = ("num_gpus", "sp_size", "ring_degree", "cfg_parallel", "dp_size")
 
@@ -47,7 +48,7 @@ SUPERSEDES = {
     "prompt": ("prompt_txt",),
     "jobs": ("prompt_txt",),
 }
-GUIDED_ONLY = ("negative_prompt", "guidance_scale_2", "cfg_parallel")
+GUIDED_ONLY = ("negative_prompt", "guidance_scale_2", "guidance_schedule", "cfg_parallel")
 
 
 @cache

@@ -72,18 +72,23 @@ class Sampling(Group):
     num_frames: Count = setting(..., "N", "Adjusted likewise.", le=4097)
     num_inference_steps: Count = setting(..., "N", "Denoising steps.", le=1000)
     guidance_scale: Number = setting(..., "X", "Classifier-free guidance; 1 turns it off.", ge=0)
+    guidance_schedule: Annotated[Literal["constant", "dynamic"], Choice] = setting(
+        "constant", "constant|dynamic", "dynamic varies the scale with the timestep (CogVideoX)."
+    )
     guidance_scale_2: Number | None = setting(None, "X", "Guidance for the second expert (Wan 2.2).", ge=0)
     boundary_ratio: Number | None = setting(
         None, "X", "The noise level at which the second expert takes over.", ge=0, le=1
     )
     embedded_cfg_scale: Number | None = setting(None, "X", "Distilled guidance (HunyuanVideo).", ge=0)
     flow_shift: Number | None = setting(None, "X", "Higher values spend more steps at high noise.", gt=0)
-    scheduler: Annotated[Literal["unipc", "euler", "dmd"], Choice] | None = setting(
-        None, "unipc|euler|dmd", "In place of the model's own."
+    scheduler: Annotated[Literal["own", "unipc", "euler", "dmd", "dpm"], Choice] | None = setting(
+        None, "own|unipc|euler|dmd|dpm", "own is the checkpoint's. dpm is for CogVideoX, and the others for the rest."
     )
     timesteps: Timesteps | None = setting(
         None, "T,T,...", "The values that the model sees, in place of steps and a shift."
     )
+    decode_timestep: Number = setting(0.0, "X", "The noise level that the VAE is told (LTX-Video 0.9.1+).", ge=0, le=1)
+    decode_noise_scale: Number = setting(0.0, "X", "The share of noise mixed in before that VAE decodes.", ge=0, le=1)
     seed: Whole = setting(1024, "N", "-1 draws one. Default: 1024.", ge=-1, lt=2**63)
 
     @property
