@@ -64,7 +64,8 @@ class Keys:
             rows = _rows_index(self.tiling, member_tiles(self.tiling, members)[me], needed[receiver][me], device)
             piece = torch.cat([x[:, rows][:, :, _heads_index(heads, device)] for x in (self.k, self.v)], dim=-1)
             pieces = [piece if member == receiver else piece[:, :0] for member in range(members)]
-            sizes = [count_tokens(self.tiling, needed[me][sender]) * (member == sender) for member in range(members)]
+            incoming = count_tokens(self.tiling, needed[me][sender])
+            sizes = [incoming if member == sender else 0 for member in range(members)]
             parcels.append(Parcel(heads, needed[me][sender], start_exchange(pieces, 1, sizes, self.axis.group)))
         return parcels
 
@@ -94,7 +95,7 @@ def ring_attention(
     """q, k and v hold this member's tiles, then the text. `plan` is that of the whole sequence."""
     own = member_tiles(plan.tiling, axis.size)[axis.rank]
     video = q.shape[1] - plan.text_queries
-    options = {"return_lse": True, "key_mean": _key_mean(k[:, :video], plan, axis) if shared_mean else None}
+    options = {"return_lse": True, "key_mean": _key_mean(k, video, plan, axis) if shared_mean else None}
     parcels = fetch(Keys(k[:, :video], v[:, :video], plan.tiling, axis))
 
     local = replace(plan, query_tiles=own, key_tiles=own, text_queries=0)
@@ -124,6 +125,14 @@ def ring_attention(
     return torch.cat([out.to(q.dtype), merged.to(q.dtype)], dim=1)
 
 
-def _key_mean(k: Tensor, plan: Plan, axis: Axis) -> Tensor:
-    """8-bit kernels subtract a mean from the keys, and partial results merge only if it is the same one."""
-    return all_sum(k.sum(1, keepdim=True, dtype=torch.float32), axis.group) / plan.tiling.tokens
+def _key_mean(k: Tensor, video: int, plan: Plan, axis: Axis) -> Tensor:
+    """8-bit kernels subtract a mean from the keys, and partial results merge only if it is the same one.
+
+    It is over all members' video keys and each sample's valid text, as it is without a ring.
+    """
+    video_sums = all_sum(k[:, :video].sum(1, keepdim=True, dtype=torch.float32), axis.group)
+    means = []
+    for sample, text in enumerate(plan.text_keys or (0,) * len(k)):
+        text_sum = k[sample, video : video + text].sum(0, dtype=torch.float32)
+        means.append((video_sums[sample] + text_sum) / (plan.tiling.tokens + text))
+    return torch.stack(means)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
-from math import prod
+from math import ceil, prod
 from statistics import fmean
 
 from fastvideo_cli.attention.strategy import DENSE, Strategy, Windows
 from fastvideo_cli.settings.schema import Acceleration
 from tile_attn.geometry import Tiling, Triple
+
+TOKENS_PER_SCALE = 384  # of dense 8-bit attention; as many as a default tile holds
 
 
 def count_dense_steps(dense_steps: int | str | None, steps: int) -> int:
@@ -53,6 +55,10 @@ class Schedule:
 def tiling_for(settings: Acceleration, grid: Triple) -> Tiling:
     if settings.tile:
         return Tiling(grid, settings.tile)
-    # Dense attention has no use for positions. One equal run of tokens per ring member leaves them in raster order.
+    # Dense attention has no use for positions, so its tiles are runs of tokens in raster order.
     tokens = prod(grid)
-    return Tiling((1, 1, tokens), (1, 1, -(-tokens // settings.ring_degree)))
+    if settings.attention_precision == "exact":
+        run = ceil(tokens / settings.ring_degree)
+    else:  # each tile has a scale, which must not depend on the ring
+        run = TOKENS_PER_SCALE
+    return Tiling((1, 1, tokens), (1, 1, run))
