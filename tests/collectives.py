@@ -1,5 +1,6 @@
 """Ways to watch the exchanges of this process."""
 
+import itertools
 from types import SimpleNamespace
 
 import torch
@@ -30,6 +31,24 @@ def watch(late=False):
 
     dist.all_to_all_single = exchange
     return seen
+
+
+def timeline():
+    """A list that gets ("start", n) and ("wait", n) for the nth exchange, to which a test may add its own events."""
+    events, real, numbers = [], dist.all_to_all_single, itertools.count()
+
+    def exchange(*args, **kwargs):
+        number, work = next(numbers), real(*args, **kwargs)
+        events.append(("start", number))
+
+        def wait():
+            events.append(("wait", number))
+            work.wait()
+
+        return SimpleNamespace(wait=wait)
+
+    dist.all_to_all_single = exchange
+    return events
 
 
 def assert_same_order(seen_by_rank):

@@ -103,10 +103,10 @@ def test_exchanges_survive_nccls_rules(model, alone, name):
 
 
 def test_a_ring_shares_one_key_mean_in_8_bits(model):
-    settings = VARIANTS["hunyuan"].ours()
+    settings = VARIANTS["hunyuan"].ours() | {"window": (9, 9, 9), "tile": TILE}  # so that both members hold tiles
     exact, rounded = ours(model("hunyuan"), settings, {}, {"attention_precision": "int8"})
     ring = on_ranks(2, ours, model("hunyuan"), settings | layout(ring=2, attention_precision="int8"))[0]
-    assert 1e-5 < error(ring, exact) < 3 * error(rounded, exact)
+    assert error(ring, exact) > 1e-5 and error(ring, rounded) < 0.3 * error(rounded, exact)
 
 
 def bytes_received(rows):

@@ -13,8 +13,9 @@ from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.ring import Keys, Parcel, ring_attention
 from fastvideo_cli.attention.schedule import Schedule, tiling_for
 from fastvideo_cli.attention.stale import OldKeys
-from fastvideo_cli.attention.strategy import Strategy
+from fastvideo_cli.attention.strategy import Strategy, of_heads
 from fastvideo_cli.attention.tokens import TokenLayout, by_frames, by_tiles
+from fastvideo_cli.parallel.deal import Heads, deal_in_order
 from fastvideo_cli.parallel.exchange import all_sum
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis, Mesh
@@ -36,8 +37,8 @@ class FreshKeys:
     schedule: Schedule
     clock: Clock
 
-    def keys(self, layer: int, heads: slice, keys: Keys) -> Iterable[Parcel]:
-        return keys.fresh(self.schedule.windows(self.clock.step, layer)[heads])
+    def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[Parcel]:
+        return keys.fresh(of_heads(self.schedule.windows(self.clock.step, layer), heads))
 
     def states(self, layer: int, state: Tensor, axis: Axis) -> Tensor:
         return start_others(state, axis)()
@@ -102,17 +103,17 @@ class AttentionPath:
         precision = self.settings.attention_precision
         kernel = partial(self.attend, backend=self.backend, precision=precision)
 
-        def attend_heads(q: Tensor, k: Tensor, v: Tensor, heads: slice) -> Tensor:
-            plan = Plan(self.schedule.tiling, windows[heads], text_queries=text, text_keys=text_keys)
+        def attend_heads(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+            plan = Plan(self.schedule.tiling, of_heads(windows, heads), text_queries=text, text_keys=text_keys)
             if ring.size == 1 or not plan.windows:
                 return kernel(q, k, v, plan) if plan.windows else q
             fetch = partial(self.others.keys, layer, heads)
             return ring_attention(kernel, q, k, v, plan, ring, fetch, shared_mean=precision != "exact")
 
         # A ring already computes while it communicates.
-        out = ulysses(
-            attend_heads, q, k, v, tokens.member_sizes, self.mesh.ulysses, HEAD_GROUPS if ring.size == 1 else 1
-        )
+        rounds = HEAD_GROUPS if ring.size == 1 else 1
+        deal = deal_in_order(len(windows), self.mesh.ulysses.size, rounds)
+        out = ulysses(attend_heads, q, k, v, tokens.member_sizes, self.mesh.ulysses, deal)
         # The same strides and no base, whatever the kernel, or a compiled block would be built anew.
         out = out.flatten().view(out.shape).detach()
         return nn.functional.pad(out, (0, 0, 0, 0, tokens.spare, 0)) if tokens.spare else out

@@ -57,8 +57,6 @@ def tiling_for(settings: Acceleration, grid: Triple) -> Tiling:
         return Tiling(grid, settings.tile)
     # Dense attention has no use for positions, so its tiles are runs of tokens in raster order.
     tokens = prod(grid)
-    if settings.attention_precision == "exact":
-        run = ceil(tokens / settings.ring_degree)
-    else:  # each tile has a scale, which must not depend on the ring
-        run = TOKENS_PER_SCALE
-    return Tiling((1, 1, tokens), (1, 1, run))
+    if settings.attention_precision != "exact":  # each tile has a scale, which must not depend on the ring
+        return Tiling((1, 1, tokens), (1, 1, TOKENS_PER_SCALE))
+    return Tiling((1, 1, tokens), (1, 1, ceil(tokens / settings.ring_degree)))

@@ -13,7 +13,8 @@ from fastvideo_cli.attention.blocks import count_tokens, needed_tiles
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.ring import Keys, Parcel
 from fastvideo_cli.attention.schedule import Schedule
-from fastvideo_cli.attention.strategy import Windows
+from fastvideo_cli.attention.strategy import Windows, of_heads
+from fastvideo_cli.parallel.deal import Heads
 from fastvideo_cli.parallel.exchange import even_slices
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis
@@ -61,13 +62,14 @@ class OldKeys:
         self.kept: dict[tuple[int, int], Kept] = {}
         self.travelling: list[Parcel] = []
 
-    def keys(self, layer: int, heads: slice, keys: Keys) -> Iterable[Parcel]:
+    def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[Parcel]:
         windows = self.schedule.windows(self.clock.step, layer)
 
         def send(later: Windows) -> list[Parcel]:
-            return [parcel for distance in range(1, keys.axis.size) for parcel in keys.send(later[heads], distance)]
+            own = of_heads(later, heads)
+            return [parcel for distance in range(1, keys.axis.size) for parcel in keys.send(own, distance)]
 
-        return self._exchange(layer, windows, lambda: list(keys.fresh(windows[heads])), send)
+        return self._exchange(layer, windows, lambda: list(keys.fresh(of_heads(windows, heads))), send)
 
     def states(self, layer: int, state: Tensor, axis: Axis) -> Tensor:
         def send(_: Any = None) -> list[Parcel]:

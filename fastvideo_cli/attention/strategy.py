@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -17,6 +18,10 @@ WHOLE = 1_000_001  # an extent that covers its axis on any grid
 DENSE = (WHOLE, WHOLE, WHOLE)
 
 Windows = tuple[Triple, ...]  # one per head
+
+
+def of_heads(windows: Windows, heads: Iterable[int]) -> Windows:
+    return tuple(windows[head] for head in heads)
 
 
 @dataclass(frozen=True)

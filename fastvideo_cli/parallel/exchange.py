@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from math import prod
+from typing import Literal, overload
 
 import torch
 import torch.distributed as dist
@@ -54,6 +55,7 @@ def all_sum(x: Tensor, group: ProcessGroup | None) -> Tensor:
     return all_gather(x[None], 0, [1] * dist.get_world_size(group), group).sum(0) if group else x
 
 
+@overload
 def all_to_all_4D(
     x: Tensor,
     scatter_dim: int = 2,
@@ -62,11 +64,40 @@ def all_to_all_4D(
     *,
     scatter_sizes: Sequence[int] | None = None,
     gather_sizes: Sequence[int] | None = None,
-) -> Tensor:
+    async_op: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def all_to_all_4D(
+    x: Tensor,
+    scatter_dim: int = 2,
+    gather_dim: int = 1,
+    group: ProcessGroup | None = None,
+    *,
+    scatter_sizes: Sequence[int] | None = None,
+    gather_sizes: Sequence[int] | None = None,
+    async_op: Literal[True],
+) -> Arrival: ...
+
+
+def all_to_all_4D(
+    x: Tensor,
+    scatter_dim: int = 2,
+    gather_dim: int = 1,
+    group: ProcessGroup | None = None,
+    *,
+    scatter_sizes: Sequence[int] | None = None,
+    gather_sizes: Sequence[int] | None = None,
+    async_op: bool = False,
+) -> Tensor | Arrival:
     """Map `[B, S/P, H, D]` to `[B, S, H/P, D]` across the P ranks of `group`; dims (1, 2) are the inverse.
 
     `scatter_sizes` says how much of `scatter_dim` each rank gets, and defaults to `tensor_split`'s sizes.
     `gather_sizes` says how much of `gather_dim` each rank holds; if omitted, the ranks exchange it first.
+
+    With `async_op`, the exchange runs in the background, and the result is a function that waits for it. That gives
+    the tensor as it arrived, with `gather_dim` outermost in memory, which saves a copy.
     """
     if x.ndim != 4 or {scatter_dim, gather_dim} != {1, 2}:
         raise ValueError(
@@ -87,5 +118,6 @@ def all_to_all_4D(
             f"gather_sizes {list(gather_sizes)} must be {ranks} sizes, with {x.shape[gather_dim]} for rank {rank}."
         )
     if ranks == 1:
-        return x
-    return start_exchange(x.split(list(scatter_sizes), scatter_dim), gather_dim, gather_sizes, group)().contiguous()
+        return (lambda: x) if async_op else x
+    arrival = start_exchange(x.split(list(scatter_sizes), scatter_dim), gather_dim, gather_sizes, group)
+    return arrival if async_op else arrival().contiguous()

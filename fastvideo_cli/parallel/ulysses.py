@@ -5,36 +5,53 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fastvideo_cli.parallel.exchange import even_slices, start_exchange
+from fastvideo_cli.parallel.deal import Deal, Heads
+from fastvideo_cli.parallel.exchange import all_to_all_4D
 from fastvideo_cli.parallel.mesh import Axis
 
 # Attention over whole sequences of the given heads: q, k, v, heads -> output.
-Attend = Callable[[Tensor, Tensor, Tensor, slice], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, Heads], Tensor]
+TOKENS, HEADS = 1, 2  # axes
 
 
-def ulysses(attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int], axis: Axis, rounds: int) -> Tensor:
+def ulysses(attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int], axis: Axis, deal: Deal) -> Tensor:
     """q, k and v are `[B, S, H, D]`: this rank's `tokens[rank]` video tokens, then text that every rank has.
 
-    Each rank's heads go in up to `rounds` groups, so that one group travels while another is computed.
+    The heads go in the deal's rounds, so that one round travels while another is computed.
     """
     if axis.size == 1:
-        return attend(q, k, v, slice(None))
-    shares = even_slices(slice(0, q.shape[2]), axis.size)
-    groups = list(zip(*(even_slices(share, min(rounds, shares[0].stop)) for share in shares)))  # by round, then rank
-    video, text = torch.cat([q, k, v], dim=-1).tensor_split([tokens[axis.rank]], dim=1)
-    arrivals = [start_exchange([video[:, :, heads] for heads in group], 1, tokens, axis.group) for group in groups]
+        return attend(q, k, v, tuple(range(q.shape[HEADS])))
+    own_tokens = tokens[axis.rank]
+    text_length = q.shape[TOKENS] - own_tokens
+    tokens_with_text = [count + text_length for count in tokens]
+
+    arrivals = []
+    qkv_by_round = torch.cat([q, k, v], dim=-1).split([sum(counts) for counts in deal.counts], HEADS)
+    for qkv, counts in zip(qkv_by_round, deal.counts):
+        video = qkv[:, :own_tokens]
+        arrivals.append(
+            all_to_all_4D(video, HEADS, TOKENS, axis.group, scatter_sizes=counts, gather_sizes=tokens, async_op=True)
+        )
 
     returns = []
-    for group in groups:
-        qkv, heads = arrivals.pop(0)(), group[axis.rank]
-        if text.shape[1]:
-            qkv = torch.cat([qkv, text[:, :, heads]], dim=1)
-        q, k, v = qkv.chunk(3, dim=-1)
-        *shards, text_out = attend(q, k, v, heads).split([*tokens, text.shape[1]], dim=1)
-        if text.shape[1]:
-            shards = [torch.cat([shard, text_out], dim=1) for shard in shards]
-        counts = [heads.stop - heads.start for heads in group]
-        returns.append((start_exchange(shards, 2, counts, axis.group), counts))
+    for qkv, counts, heads in zip(qkv_by_round, deal.counts, deal.rounds):
+        whole = arrivals.pop(0)()  # popped, so that each round's buffer is freed after it
+        if text_length:
+            text = qkv[:, own_tokens:].split(counts, HEADS)[axis.rank]
+            whole = torch.cat([whole, text], TOKENS)
+        q, k, v = whole.chunk(3, dim=-1)
+        out = attend(q, k, v, heads[axis.rank])
+        if text_length:
+            out = _text_after_each_shard(out, tokens, text_length)
+        returns.append(
+            all_to_all_4D(
+                out, TOKENS, HEADS, axis.group, scatter_sizes=tokens_with_text, gather_sizes=counts, async_op=True
+            )
+        )
+    return torch.cat([arrival() for arrival in returns], HEADS)
 
-    by_round = [arrival().split(counts, dim=2) for arrival, counts in returns]
-    return torch.cat([part for parts in zip(*by_round) for part in parts], dim=2)
+
+def _text_after_each_shard(out: Tensor, tokens: Sequence[int], text_length: int) -> Tensor:
+    """Every rank needs the text's output."""
+    *shards, text = out.split([*tokens, text_length], TOKENS)
+    return torch.cat([part for shard in shards for part in (shard, text)], TOKENS)
