@@ -41,6 +41,7 @@ def test_all_to_all_4d_alone_changes_nothing_and_checks_its_arguments():
 
 
 ONE_WINDOW = [(1, 3, 3)] * 11
+MIXED = [(1, 1, 1)] * 5 + [(9, 9, 9), (1, 3, 3), (3, 1, 3), (9, 9, 9), (1, 3, 3), (9, 1, 1)]
 
 
 class Copies(TorchDispatchMode):
@@ -70,7 +71,7 @@ def observe_attention(windows):
     return seen | {"events": events, "dims": dims, "copied": copies.values, "shard": q.numel()}
 
 
-@pytest.fixture(scope="module", params=[ONE_WINDOW], ids=["one window"])
+@pytest.fixture(scope="module", params=[ONE_WINDOW, MIXED], ids=["one window", "mixed windows"])
 def observed(request):
     return on_ranks(2, observe_attention, request.param)
 

@@ -15,7 +15,7 @@ from fastvideo_cli.attention.schedule import Schedule, tiling_for
 from fastvideo_cli.attention.stale import OldKeys
 from fastvideo_cli.attention.strategy import Strategy, of_heads
 from fastvideo_cli.attention.tokens import TokenLayout, by_frames, by_tiles
-from fastvideo_cli.parallel.deal import Heads, deal_in_order
+from fastvideo_cli.parallel.deal import Heads, Work, deal_by_work
 from fastvideo_cli.parallel.exchange import all_sum
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis, Mesh
@@ -36,6 +36,10 @@ class FreshKeys:
 
     schedule: Schedule
     clock: Clock
+
+    def work(self, layer: int) -> Work:
+        """What the heads are dealt to Ulysses ranks by."""
+        return self.schedule.work(self.clock.step, layer)
 
     def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[Parcel]:
         return keys.fresh(of_heads(self.schedule.windows(self.clock.step, layer), heads))
@@ -112,7 +116,7 @@ class AttentionPath:
 
         # A ring already computes while it communicates.
         rounds = HEAD_GROUPS if ring.size == 1 else 1
-        deal = deal_in_order(len(windows), self.mesh.ulysses.size, rounds)
+        deal = deal_by_work(self.others.work(layer), self.mesh.ulysses.size, rounds)
         out = ulysses(attend_heads, q, k, v, tokens.member_sizes, self.mesh.ulysses, deal)
         # The same strides and no base, whatever the kernel, or a compiled block would be built anew.
         out = out.flatten().view(out.shape).detach()

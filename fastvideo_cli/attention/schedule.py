@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import lru_cache
 from math import ceil, prod
 from statistics import fmean
 
 from fastvideo_cli.attention.strategy import DENSE, Strategy, Windows
+from fastvideo_cli.parallel.deal import Work
 from fastvideo_cli.settings.schema import Acceleration
 from tile_attn.geometry import Tiling, Triple
 
@@ -39,6 +41,15 @@ class Schedule:
         latest = (self.chosen.get((earlier, layer)) for earlier in range(step, -1, -1))
         return next(filter(None, latest), (DENSE,) * self.heads)
 
+    def work(self, step: int, layer: int) -> Work:
+        """Each head's query-key pairs."""
+        return _pairs(self.tiling, self.windows(step, layer))
+
+    def total_work(self, layer: int) -> Work:
+        """Each head's query-key pairs over all steps."""
+        by_step = (self.work(step, layer) for step in range(self.steps))
+        return tuple(map(sum, zip(*by_step)))
+
     def as_strategy(self) -> Strategy:
         clip, layers = self.tiling.clip, range(self.layers)
         rows = tuple(
@@ -50,6 +61,11 @@ class Schedule:
         """The share of dense attention's query-key pairs, over the whole run."""
         rows = (self.windows(step, layer) for step in range(self.steps) for layer in range(self.layers))
         return fmean(self.tiling.density(window) for row in rows for window in row)
+
+
+@lru_cache(maxsize=4096)
+def _pairs(tiling: Tiling, windows: Windows) -> Work:
+    return tuple(map(tiling.pairs, windows))
 
 
 def tiling_for(settings: Acceleration, grid: Triple) -> Tiling:

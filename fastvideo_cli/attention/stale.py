@@ -14,8 +14,7 @@ from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.ring import Keys, Parcel
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Windows, of_heads
-from fastvideo_cli.parallel.deal import Heads
-from fastvideo_cli.parallel.exchange import even_slices
+from fastvideo_cli.parallel.deal import Heads, Work, deal_by_work
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis
 
@@ -32,6 +31,7 @@ def kept_rows(schedule: Schedule, members: int, ulysses: int) -> int:
     """The most (token, head) pairs that one rank holds for one guidance branch."""
     tiling, first = schedule.tiling, schedule.settings.warmup - 1
     last = min(first + 1, schedule.steps - 1) if schedule.settings.kv_exchange == "frozen" else schedule.steps - 1
+    deals = [deal_by_work(schedule.total_work(layer), ulysses, 1) for layer in range(schedule.layers)]
     most = 0
     for step in range(first, last):
         rows = [windows_to_keep(schedule, step, layer) for layer in range(schedule.layers)]
@@ -42,8 +42,10 @@ def kept_rows(schedule: Schedule, members: int, ulysses: int) -> int:
             ]
             for window in {window for row in rows for window in row}
         }
-        for heads in even_slices(slice(0, schedule.heads), ulysses):
-            most = max(most, *map(sum, zip([0] * members, *(received[w] for row in rows for w in row[heads]))))
+        for rank in range(ulysses):
+            windows = [window for row, deal in zip(rows, deals) for window in of_heads(row, deal.heads_of(rank))]
+            for member in range(members):
+                most = max(most, sum(received[window][member] for window in windows))
     return most
 
 
@@ -61,6 +63,12 @@ class OldKeys:
         self.schedule, self.clock = schedule, clock
         self.kept: dict[tuple[int, int], Kept] = {}
         self.travelling: list[Parcel] = []
+        self._work = [schedule.total_work(layer) for layer in range(schedule.layers)]
+
+    def work(self, layer: int) -> Work:
+        """A head must stay on the Ulysses rank that holds its buffers. So the heads are dealt once, by their work
+        over the whole video as it is known at its start."""
+        return self._work[layer]
 
     def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[Parcel]:
         windows = self.schedule.windows(self.clock.step, layer)

@@ -1,5 +1,6 @@
 """Which heads each Ulysses rank attends to, and in which round they travel."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, islice
@@ -7,6 +8,7 @@ from itertools import chain, islice
 from fastvideo_cli.parallel.exchange import even_sizes
 
 Heads = tuple[int, ...]
+Work = tuple[int, ...]  # by head, in any unit
 
 
 @dataclass(frozen=True)
@@ -38,4 +40,31 @@ def deal_in_order(heads: int, ranks: int, most_rounds: int) -> Deal:
     rounds = min(most_rounds, max(shares))
     counts_by_rank = [even_sizes(share, rounds) for share in shares]
     numbers = iter(range(heads))
-    return Deal(tuple(tuple(tuple(islice(numbers, count)) for count in counts) for counts in zip(*counts_by_rank)))
+    return Deal(tuple(tuple(_take(numbers, count) for count in counts) for counts in zip(*counts_by_rank)))
+
+
+@lru_cache(maxsize=4096)
+def deal_by_work(work: Work, ranks: int, most_rounds: int) -> Deal:
+    """Heaviest first, each head goes to the rank with the least work so far.
+
+    Ranks and rounds keep their numbers of heads, so the exchanges and their memory stay as they are.
+    """
+    plain = deal_in_order(len(work), ranks, most_rounds)
+    if ranks == 1 or len(set(work)) == 1:
+        return plain
+    room = [len(plain.heads_of(rank)) for rank in range(ranks)]
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for head in sorted(range(len(work)), key=lambda head: -work[head]):
+        with_room = (rank for rank in range(ranks) if room[rank])
+        # Among equals, the rank that has the fewest heads still to take.
+        rank = min(with_room, key=lambda rank: (loads[rank], room[rank]))
+        hands[rank].append(head)
+        loads[rank] += work[head]
+        room[rank] -= 1
+    remaining = [iter(hand) for hand in hands]
+    return Deal(tuple(tuple(map(_take, remaining, counts)) for counts in plain.counts))
+
+
+def _take(heads: Iterator[int], count: int) -> Heads:
+    return tuple(islice(heads, count))

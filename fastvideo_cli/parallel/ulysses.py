@@ -26,7 +26,7 @@ def ulysses(attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[in
     tokens_with_text = [count + text_length for count in tokens]
 
     arrivals = []
-    qkv_by_round = torch.cat([q, k, v], dim=-1).split([sum(counts) for counts in deal.counts], HEADS)
+    qkv_by_round = _pack(q, k, v, deal).split([sum(counts) for counts in deal.counts], HEADS)
     for qkv, counts in zip(qkv_by_round, deal.counts):
         video = qkv[:, :own_tokens]
         arrivals.append(
@@ -48,10 +48,31 @@ def ulysses(attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[in
                 out, TOKENS, HEADS, axis.group, scatter_sizes=tokens_with_text, gather_sizes=counts, async_op=True
             )
         )
-    return torch.cat([arrival() for arrival in returns], HEADS)
+    return _unpack([arrival() for arrival in returns], deal)
 
 
 def _text_after_each_shard(out: Tensor, tokens: Sequence[int], text_length: int) -> Tensor:
     """Every rank needs the text's output."""
     *shards, text = out.split([*tokens, text_length], TOKENS)
     return torch.cat([part for shard in shards for part in (shard, text)], TOKENS)
+
+
+def _pack(q: Tensor, k: Tensor, v: Tensor, deal: Deal) -> Tensor:
+    """`[B, S, H, 3 D]`, with the heads in the order that they travel.
+
+    It is one copy, made from views. An index would have to be uploaded for each new deal.
+    """
+    if deal.in_order:
+        return torch.cat([q, k, v], dim=-1)
+    by_head = list(zip(q.unbind(HEADS), k.unbind(HEADS), v.unbind(HEADS)))
+    packed = torch.cat([part for head in deal.order for part in by_head[head]], dim=-1)
+    return packed.unflatten(HEADS, (len(by_head), -1))
+
+
+def _unpack(out_by_round: list[Tensor], deal: Deal) -> Tensor:
+    """The rounds' outputs as one, with the heads back in their own order."""
+    if deal.in_order:
+        return torch.cat(out_by_round, HEADS)
+    arrived = [head for out in out_by_round for head in out.unbind(HEADS)]
+    by_head = dict(zip(deal.order, arrived))
+    return torch.stack([by_head[head] for head in sorted(by_head)], HEADS)
