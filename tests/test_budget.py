@@ -12,9 +12,8 @@ from PIL import Image
 
 import pretend_cuda
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.attention.auto import candidates, window_errors
 from fastvideo_cli.attention.strategy import read_strategy
-from fastvideo_cli.attention.tokens import by_tiles
+from fastvideo_cli.attention.window_errors import ErrorEstimator, candidates
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.run.video import write_mp4
 from oracle import (
@@ -67,8 +66,12 @@ def test_constructed_heads_get_the_window_of_an_exhaustive_search():
     exact = (outputs - outputs[-1]).norm(dim=(2, 3)) / outputs[-1].norm(dim=(1, 2))
 
     order = torch.cat([tiling.order, 720 + torch.arange(text)])
-    qkv = (x.transpose(0, 1)[order[: x.shape[1]]].float() for x in (q * 8**0.5, k, v))
-    estimate = lambda sample, qkv=tuple(qkv): window_errors(*qkv, text, sample, tiling, by_tiles(tiling, mesh), mesh)  # noqa: E731
+    qkv = [x.transpose(0, 1)[order[: x.shape[1]]].float() for x in (q * 8**0.5, k, v)]
+    estimator = ErrorEstimator(tiling, mesh)
+
+    def estimate(sample):
+        return estimator.errors(*qkv, text, *estimator.locate(sample[None]))
+
     assert torch.allclose(estimate(torch.arange(720)).double(), exact, atol=2e-3)
     picks = [
         [windows[n] for n in (errors <= 0.05).byte().argmax(0)] for errors in (exact, estimate(torch.arange(0, 720, 7)))

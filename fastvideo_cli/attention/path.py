@@ -81,6 +81,8 @@ class AttentionPath:
             self.schedule = Schedule(self.settings, self.strategy, tiling, self.clock.steps, *self.shape)
             self.chooser = WindowChooser(self.schedule, self.clock, self.mesh, self.seed)
             self.others = (FreshKeys if self.settings.kv_exchange == "fresh" else OldKeys)(self.schedule, self.clock)
+        if self.clock.branch == 0:
+            self.chooser.begin_step()
 
     def end_video(self) -> None:
         """Frees any old keys."""
@@ -102,7 +104,7 @@ class AttentionPath:
         text = q.shape[1] - tokens.size
         text_keys = self.text_lengths or ((text,) * len(q) if text else ())
         if self.clock.branch == 0 and self.chooser.is_due():
-            self.chooser.choose(layer, (q, k, v), text_keys[-1] if text else 0, tokens)
+            self.chooser.choose(layer, (q, k, v), text_keys[-1] if text else 0)
         windows = self.schedule.windows(self.clock.step, layer)
         precision = self.settings.attention_precision
         kernel = partial(self.attend, backend=self.backend, precision=precision)

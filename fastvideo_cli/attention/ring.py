@@ -28,10 +28,10 @@ class Parcel(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _heads_index(heads: tuple[int, ...], device: torch.device) -> slice | Tensor:
-    """Kept on the device, since making it there would stall the stream."""
+    """Uploaded once, and without waiting: `--window auto` brings new ones throughout a run."""
     if heads[-1] - heads[0] == len(heads) - 1:
         return slice(heads[0], heads[-1] + 1)
-    return torch.tensor(heads, device=device)
+    return torch.tensor(heads, device="cpu").to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=1024)
@@ -39,7 +39,8 @@ def _rows_index(tiling: Tiling, held: Tiles, tiles: Tiles, device: torch.device)
     if tiles in (held, ()):
         return slice(None if tiles else 0)
     rows = tile_rows(tiling, held)
-    return torch.cat([torch.arange(rows[tile].start, rows[tile].stop, device="cpu") for tile in tiles]).to(device)
+    index = torch.cat([torch.arange(rows[tile].start, rows[tile].stop, device="cpu") for tile in tiles])
+    return index.to(device, non_blocking=True)
 
 
 @dataclass

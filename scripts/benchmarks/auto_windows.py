@@ -7,8 +7,8 @@ import torch
 from quality import DEMO_PROMPTS, run
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.attention.auto import INTERVAL, SAMPLED_QUERIES, window_errors
-from fastvideo_cli.attention.tokens import by_tiles
+from fastvideo_cli.attention.auto import INTERVAL, SAMPLED_QUERIES
+from fastvideo_cli.attention.window_errors import ErrorEstimator
 from fastvideo_cli.parallel.mesh import Mesh
 from tile_attn.backends import attend
 from tile_attn.geometry import Tiling
@@ -37,8 +37,9 @@ def cost_of_choosing() -> None:
     """Two heads of Wan's 720p grid. Dense attention is timed on a twentieth of the queries."""
     tiling, mesh = Tiling((21, 45, 80), (6, 8, 8)), Mesh(torch.device("cpu"))
     q, k, v = torch.randn(3, tiling.tokens, 2, 128)
-    sample, start = torch.randperm(tiling.tokens)[:SAMPLED_QUERIES], time.perf_counter()
-    window_errors(q, k, v, 0, sample, tiling, by_tiles(tiling, mesh), mesh)
+    estimator, sample = ErrorEstimator(tiling, mesh), torch.randperm(tiling.tokens)[:SAMPLED_QUERIES]
+    start = time.perf_counter()
+    estimator.errors(q, k, v, 0, *estimator.locate(sample[None]))
     choosing, start = time.perf_counter() - start, time.perf_counter()
     torch.nn.functional.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q[::20], k, v)))
     dense = 20 * (time.perf_counter() - start)

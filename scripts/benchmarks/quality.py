@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.attention.auto import candidates
+from fastvideo_cli.attention.window_errors import candidates
 from fastvideo_cli.run.decode import to_bytes
 from fastvideo_cli.run.pipeline import assemble
 from tile_attn.backends import choose_backend
