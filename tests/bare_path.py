@@ -13,7 +13,8 @@ from fastvideo_cli.parallel.mesh import join
 from fastvideo_cli.settings.schema import Acceleration
 from oracle import window_mask
 
-LAYER = torch.nn.Identity()
+LAYERS = [torch.nn.Identity(), torch.nn.Identity()]
+LAYER = LAYERS[0]
 
 
 def random_qkv(grid, heads, text=0, batch=1, width=16):
@@ -21,16 +22,22 @@ def random_qkv(grid, heads, text=0, batch=1, width=16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def bare_path(grid, heads, windows=None, device="cpu", backend="sdpa", **settings):
-    """A path of one layer over all launched ranks, at the start of its first call."""
+def unstarted_path(heads, windows=None, device="cpu", backend="sdpa", steps=1, **settings):
+    """A path of two layers over all launched ranks."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     sparse = {"attention": "sta"} if "tile" in settings else {}
     settings = Acceleration(**{"num_gpus": ranks, "sp_size": ranks, "ring_degree": 1} | sparse | settings)
-    pipe = SimpleNamespace(scheduler=SimpleNamespace(timesteps=[1], step=lambda: None))
-    path = AttentionPath(join(torch.device(device), settings), Clock(pipe), 1, heads, linear=False)
-    path.layers[LAYER] = 0
-    path.configure(settings, windows and Strategy(((tuple(windows),),)), backend)
-    path.begin_call(LAYER, grid)
+    pipe = SimpleNamespace(scheduler=SimpleNamespace(timesteps=range(steps), step=lambda: None))
+    path = AttentionPath(join(torch.device(device), settings), Clock(pipe), len(LAYERS), heads, linear=False)
+    path.layers = {layer: number for number, layer in enumerate(LAYERS)}
+    path.configure(settings, windows and Strategy(((tuple(windows),) * len(LAYERS),)), backend)
+    return path
+
+
+def bare_path(grid, *args, **settings):
+    """At the start of its first call."""
+    path = unstarted_path(*args, **settings)
+    path.begin_call("expert", grid)
     return path
 
 

@@ -6,41 +6,62 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.clock import Clock
-from fastvideo_cli.attention.schedule import Schedule, count_dense_steps
+from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.window_errors import Queries, candidates, estimator_for
 from fastvideo_cli.parallel.exchange import all_gather
 from fastvideo_cli.parallel.mesh import Mesh
 
 SAMPLED_QUERIES = 256
-INTERVAL = 3  # steps between choices
 
 
 @dataclass
 class WindowChooser:
-    """Writes its choices into the schedule. Both guidance branches use those of the conditional one."""
+    """Writes its choices into the schedule. Both guidance branches use those of the conditional one.
+
+    Kernels are planned on the host, so a layer that used its own picks would wait for them. Windows are therefore
+    measured a step ahead, and all layers' picks are read together at that step's end. Only where the expert has no
+    such step behind it does each layer choose at once.
+    """
 
     schedule: Schedule
     clock: Clock
     mesh: Mesh
     seed: int
     queries: list[Queries] = field(default_factory=list)  # this step's, by layer
+    unread: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # picks on the device, by step and layer
 
     def is_due(self) -> bool:
-        settings, step = self.schedule.settings, self.clock.step
-        since = step - count_dense_steps(settings.dense_steps, self.schedule.steps)
-        due = since % INTERVAL == 0 or step == self.clock.expert_since
-        return bool(settings.max_attention_error) and since >= 0 and due
+        """Whether this step measures windows."""
+        return self._chooses_at_once() or self.schedule.renews(self.clock.step + 1)
 
     def begin_step(self) -> None:
         """Puts all layers' indices on the device, so that no block has to."""
+        self.schedule.expert_starts.add(self.clock.expert_since)
         if self.is_due():
-            samples = [self._sample(self.clock.step, layer) for layer in range(self.schedule.layers)]
+            first_use = self.clock.step if self._chooses_at_once() else self.clock.step + 1
+            samples = [self._sample(first_use, layer) for layer in range(self.schedule.layers)]
             self.queries = estimator_for(self.schedule.tiling, self.mesh).locate(torch.stack(samples))
 
     def choose(self, layer: int, qkv: tuple[Tensor, ...], text: int) -> None:
+        self.unread[self.clock.step, layer] = self._pick(layer, qkv, text)
+        if self._chooses_at_once():
+            self.read_picks()
+
+    def read_picks(self) -> None:
+        """This waits for the device, if there are any."""
+        if not self.unread:
+            return
         halves, windows = self.mesh.guidance, candidates(self.schedule.tiling)
-        picks = all_gather(self._pick(layer, qkv, text)[None], 0, [1] * halves.size, halves.group)[0]
-        self.schedule.chosen[self.clock.step, layer] = tuple(windows[pick] for pick in picks.tolist())
+        own = torch.stack(list(self.unread.values()))
+        conditional = all_gather(own[None], 0, [1] * halves.size, halves.group)[0]
+        for step_and_layer, picks in zip(self.unread, conditional.tolist()):
+            self.schedule.chosen[step_and_layer] = tuple(windows[pick] for pick in picks)
+        self.unread.clear()
+
+    def _chooses_at_once(self) -> bool:
+        step = self.clock.step
+        measured_ahead = step > self.clock.expert_since and (step - 1, 0) in self.schedule.chosen
+        return self.schedule.renews(step) and not measured_ahead
 
     def _pick(self, layer: int, qkv: tuple[Tensor, ...], text: int) -> Tensor:
         """Each head's window, as its number among the candidates."""

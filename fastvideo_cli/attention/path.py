@@ -66,6 +66,7 @@ class AttentionPath:
         self.layers: dict[nn.Module, int] = {}
         self.text_lengths: tuple[int, ...] = ()
         self.attend: Any = attend  # benchmarks time it, and the planner counts in its place
+        clock.on_step.append(self._end_step)  # ahead of the journal, which stores the windows
 
     def configure(self, settings: Acceleration, strategy: Strategy | None, backend: str, seed: int = 0) -> None:
         """Takes effect with the next video."""
@@ -83,6 +84,9 @@ class AttentionPath:
             self.others = (FreshKeys if self.settings.kv_exchange == "fresh" else OldKeys)(self.schedule, self.clock)
         if self.clock.branch == 0:
             self.chooser.begin_step()
+
+    def _end_step(self) -> None:
+        self.chooser.read_picks()
 
     def end_video(self) -> None:
         """Frees any old keys."""

@@ -11,6 +11,7 @@ from fastvideo_cli.parallel.deal import Work
 from fastvideo_cli.settings.schema import Acceleration
 from tile_attn.geometry import Tiling, Triple
 
+INTERVAL = 3  # steps between the choices of `--window auto`
 TOKENS_PER_SCALE = 384  # of dense 8-bit attention; as many as a default tile holds
 
 
@@ -29,7 +30,16 @@ class Schedule:
     steps: int
     layers: int
     heads: int
-    chosen: dict[tuple[int, int], Windows] = field(default_factory=dict)  # by step and layer, during the run
+    # These grow during the run.
+    chosen: dict[tuple[int, int], Windows] = field(default_factory=dict)  # by the step that measured them, and layer
+    expert_starts: set[int] = field(default_factory=set)
+
+    def renews(self, step: int) -> bool:
+        """Whether `--window auto` takes new windows at this step."""
+        since = step - count_dense_steps(self.settings.dense_steps, self.steps)
+        if not self.settings.max_attention_error or since < 0 or step >= self.steps:
+            return False
+        return since % INTERVAL == 0 or step in self.expert_starts
 
     def windows(self, step: int, layer: int) -> Windows:
         if self.settings.attention == "dense" or step < count_dense_steps(self.settings.dense_steps, self.steps):
@@ -38,7 +48,8 @@ class Schedule:
             return self.strategy.windows(step, self.steps, layer)
         if isinstance(self.settings.window, tuple):
             return (self.settings.window,) * self.heads
-        latest = (self.chosen.get((earlier, layer)) for earlier in range(step, -1, -1))
+        newest = step if self.renews(step) else step - 1  # what any other step measures is for the next
+        latest = (self.chosen.get((earlier, layer)) for earlier in range(newest, -1, -1))
         return next(filter(None, latest), (DENSE,) * self.heads)
 
     def work(self, step: int, layer: int) -> Work:

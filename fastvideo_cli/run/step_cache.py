@@ -53,7 +53,7 @@ class StepCache:
         residual = hidden - self._pending[0]
         self._pending, self.reuse = [residual, hidden], [False] * len(hidden)
         last = self.computed.get(path.clock.branch)
-        if last is None or path.chooser.is_due():  # choosing windows needs every layer
+        if last is None or path.chooser.is_due():  # measuring windows needs every layer
             return
         pair = (residual - last.first, last.first)
         sums = torch.stack([x[:, : path.tokens.size].abs().sum((1, 2), dtype=torch.float32) for x in pair])

@@ -7,7 +7,8 @@ import torch
 from quality import DEMO_PROMPTS, run
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.attention.auto import INTERVAL, SAMPLED_QUERIES
+from fastvideo_cli.attention.auto import SAMPLED_QUERIES
+from fastvideo_cli.attention.schedule import INTERVAL, count_dense_steps
 from fastvideo_cli.attention.window_errors import ErrorEstimator
 from fastvideo_cli.parallel.mesh import Mesh
 from tile_attn.backends import attend
@@ -22,7 +23,7 @@ def true_errors(budget: float) -> torch.Tensor:
 
     def checked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: Plan, **options: Any) -> torch.Tensor:
         out = attend(q, k, v, plan, **options)
-        if path.schedule.chosen:
+        if path.clock.step >= count_dense_steps(path.settings.dense_steps, path.clock.steps):
             dense = attend(q, k, v, Plan(plan.tiling, (plan.tiling.tiles,) * q.shape[2]), **options)
             errors.append(((out - dense).square().sum((0, 1, 3)) / dense.square().sum((0, 1, 3))).sqrt())
         return out
