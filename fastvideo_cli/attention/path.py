@@ -13,8 +13,9 @@ from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.ring import Keys, Parcel, ring_attention
 from fastvideo_cli.attention.schedule import Schedule, tiling_for
 from fastvideo_cli.attention.stale import OldKeys
-from fastvideo_cli.attention.strategy import Strategy
+from fastvideo_cli.attention.strategy import Strategy, of_heads
 from fastvideo_cli.attention.tokens import TokenLayout, by_frames, by_tiles
+from fastvideo_cli.parallel.deal import Heads, Work, deal_by_work
 from fastvideo_cli.parallel.exchange import all_sum
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis, Mesh
@@ -36,8 +37,12 @@ class FreshKeys:
     schedule: Schedule
     clock: Clock
 
-    def keys(self, layer: int, heads: slice, keys: Keys) -> Iterable[Parcel]:
-        return keys.fresh(self.schedule.windows(self.clock.step, layer)[heads])
+    def work(self, layer: int) -> Work:
+        """What the heads are dealt to Ulysses ranks by."""
+        return self.schedule.work(self.clock.step, layer)
+
+    def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[Parcel]:
+        return keys.fresh(of_heads(self.schedule.windows(self.clock.step, layer), heads))
 
     def states(self, layer: int, state: Tensor, axis: Axis) -> Tensor:
         return start_others(state, axis)()
@@ -61,6 +66,7 @@ class AttentionPath:
         self.layers: dict[nn.Module, int] = {}
         self.text_lengths: tuple[int, ...] = ()
         self.attend: Any = attend  # benchmarks time it, and the planner counts in its place
+        clock.on_step.append(self._end_step)  # ahead of the journal, which stores the windows
 
     def configure(self, settings: Acceleration, strategy: Strategy | None, backend: str, seed: int = 0) -> None:
         """Takes effect with the next video."""
@@ -76,6 +82,11 @@ class AttentionPath:
             self.schedule = Schedule(self.settings, self.strategy, tiling, self.clock.steps, *self.shape)
             self.chooser = WindowChooser(self.schedule, self.clock, self.mesh, self.seed)
             self.others = (FreshKeys if self.settings.kv_exchange == "fresh" else OldKeys)(self.schedule, self.clock)
+        if self.clock.branch == 0:
+            self.chooser.begin_step()
+
+    def _end_step(self) -> None:
+        self.chooser.read_picks()
 
     def end_video(self) -> None:
         """Frees any old keys."""
@@ -97,22 +108,22 @@ class AttentionPath:
         text = q.shape[1] - tokens.size
         text_keys = self.text_lengths or ((text,) * len(q) if text else ())
         if self.clock.branch == 0 and self.chooser.is_due():
-            self.chooser.choose(layer, (q, k, v), text_keys[-1] if text else 0, tokens)
+            self.chooser.choose(layer, (q, k, v), text_keys[-1] if text else 0)
         windows = self.schedule.windows(self.clock.step, layer)
         precision = self.settings.attention_precision
         kernel = partial(self.attend, backend=self.backend, precision=precision)
 
-        def attend_heads(q: Tensor, k: Tensor, v: Tensor, heads: slice) -> Tensor:
-            plan = Plan(self.schedule.tiling, windows[heads], text_queries=text, text_keys=text_keys)
+        def attend_heads(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+            plan = Plan(self.schedule.tiling, of_heads(windows, heads), text_queries=text, text_keys=text_keys)
             if ring.size == 1 or not plan.windows:
                 return kernel(q, k, v, plan) if plan.windows else q
             fetch = partial(self.others.keys, layer, heads)
             return ring_attention(kernel, q, k, v, plan, ring, fetch, shared_mean=precision != "exact")
 
         # A ring already computes while it communicates.
-        out = ulysses(
-            attend_heads, q, k, v, tokens.member_sizes, self.mesh.ulysses, HEAD_GROUPS if ring.size == 1 else 1
-        )
+        rounds = HEAD_GROUPS if ring.size == 1 else 1
+        deal = deal_by_work(self.others.work(layer), self.mesh.ulysses.size, rounds)
+        out = ulysses(attend_heads, q, k, v, tokens.member_sizes, self.mesh.ulysses, deal)
         # The same strides and no base, whatever the kernel, or a compiled block would be built anew.
         out = out.flatten().view(out.shape).detach()
         return nn.functional.pad(out, (0, 0, 0, 0, tokens.spare, 0)) if tokens.spare else out

@@ -13,8 +13,8 @@ from fastvideo_cli.attention.blocks import count_tokens, needed_tiles
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.ring import Keys, Parcel
 from fastvideo_cli.attention.schedule import Schedule
-from fastvideo_cli.attention.strategy import Windows
-from fastvideo_cli.parallel.exchange import even_slices
+from fastvideo_cli.attention.strategy import Windows, of_heads
+from fastvideo_cli.parallel.deal import Heads, Work, deal_by_work
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis
 
@@ -31,6 +31,7 @@ def kept_rows(schedule: Schedule, members: int, ulysses: int) -> int:
     """The most (token, head) pairs that one rank holds for one guidance branch."""
     tiling, first = schedule.tiling, schedule.settings.warmup - 1
     last = min(first + 1, schedule.steps - 1) if schedule.settings.kv_exchange == "frozen" else schedule.steps - 1
+    deals = [deal_by_work(schedule.total_work(layer), ulysses, 1) for layer in range(schedule.layers)]
     most = 0
     for step in range(first, last):
         rows = [windows_to_keep(schedule, step, layer) for layer in range(schedule.layers)]
@@ -41,8 +42,10 @@ def kept_rows(schedule: Schedule, members: int, ulysses: int) -> int:
             ]
             for window in {window for row in rows for window in row}
         }
-        for heads in even_slices(slice(0, schedule.heads), ulysses):
-            most = max(most, *map(sum, zip([0] * members, *(received[w] for row in rows for w in row[heads]))))
+        for rank in range(ulysses):
+            windows = [window for row, deal in zip(rows, deals) for window in of_heads(row, deal.heads_of(rank))]
+            for member in range(members):
+                most = max(most, sum(received[window][member] for window in windows))
     return most
 
 
@@ -60,14 +63,21 @@ class OldKeys:
         self.schedule, self.clock = schedule, clock
         self.kept: dict[tuple[int, int], Kept] = {}
         self.travelling: list[Parcel] = []
+        self._work = [schedule.total_work(layer) for layer in range(schedule.layers)]
 
-    def keys(self, layer: int, heads: slice, keys: Keys) -> Iterable[Parcel]:
+    def work(self, layer: int) -> Work:
+        """A head must stay on the Ulysses rank that holds its buffers. So the heads are dealt once, by their work
+        over the whole video as it is known at its start."""
+        return self._work[layer]
+
+    def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[Parcel]:
         windows = self.schedule.windows(self.clock.step, layer)
 
         def send(later: Windows) -> list[Parcel]:
-            return [parcel for distance in range(1, keys.axis.size) for parcel in keys.send(later[heads], distance)]
+            own = of_heads(later, heads)
+            return [parcel for distance in range(1, keys.axis.size) for parcel in keys.send(own, distance)]
 
-        return self._exchange(layer, windows, lambda: list(keys.fresh(windows[heads])), send)
+        return self._exchange(layer, windows, lambda: list(keys.fresh(of_heads(windows, heads))), send)
 
     def states(self, layer: int, state: Tensor, axis: Axis) -> Tensor:
         def send(_: Any = None) -> list[Parcel]:
