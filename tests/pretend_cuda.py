@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+import pretend_streams
 from fastvideo_cli.parallel import devices
 from oracle import ours
 
@@ -63,6 +64,8 @@ def run(op, args, kwargs):
     real = [getattr(x, "real_values", x) for x in leaves]
     originals = {id(value): leaf for value, leaf in zip(real, leaves)}
     args, kwargs = tree_unflatten(real, structure)
+    if op is aten.copy_.default and pretend_streams.defer_copy(*args[:2]):
+        return leaves[0]
     if place.type == "cuda" and "device" in kwargs:
         kwargs = kwargs | {"device": CPU}
 
@@ -114,7 +117,7 @@ def install(memory=80 << 30):
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # a dispatch mode holds for one thread
     devices.gpu_count = lambda: 8
-    devices.has_streams = lambda device: False
+    pretend_streams.install()
     devices.collective_backend = lambda device: "gloo"
     torch._C._set_only_lift_cpu_tensors(True)
     torch.__future__.set_overwrite_module_params_on_conversion(True)

@@ -1,4 +1,4 @@
-"""The product's only calls to `torch.cuda`, so that a test can stand in for a GPU."""
+"""The product's only calls to `torch.cuda`, those of `uploads.py` aside, so that a test can stand in for a GPU."""
 
 import ctypes
 import os
@@ -123,8 +123,8 @@ def total_memory(name: str) -> int:
     )
 
 
-def has_streams(device: torch.device) -> bool:
-    return device.type == "cuda"
+def pinned_bytes(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def compiles_fp8(name: str) -> bool:

@@ -28,6 +28,7 @@ class Denoiser:
     ) -> None:
         path = self.path = new_path(None, family, mesh)
         self.family = family
+        self.offload = offload
         self.prompt_keys = PromptKeys(family, path.clock)
         self.cache = StepCache(family, path)
         self.halves = GuidanceHalves(family, path)
@@ -38,7 +39,7 @@ class Denoiser:
             if settings.compile:
                 compile_blocks(transformer, family)
             self.prompt_keys.attach(transformer)
-            offload.attach(transformer)
+            offload.attach(transformer, family)
             self.cache.attach(transformer)
             if settings.cfg_parallel:
                 around(transformer, self.halves)
@@ -72,6 +73,7 @@ class Denoiser:
             self.cache.computed.clear()
             self.path.end_video()
             vars(pipe.scheduler).clear()
+            self.offload.release()
 
 
 def old_keys_bytes(job: Job, family: Family) -> int:

@@ -36,8 +36,9 @@ class Engine:
         with self.stages("load"):
             recipes = model.recipes()
             size = footprint(family, settings, model.files)
-            self.offload = Offload.announce(settings, size, mesh.device, self._free_memory())
+            self.offload = Offload.announce(settings, size, mesh, self._free_memory())
             self.parts = load_parts(model.checkpoint, family, settings, recipes, mesh, self.offload)
+            self.offload.finish_loading()
             self.denoiser = Denoiser([self.parts[name] for name in recipes], family, settings, mesh, self.offload)
 
     @torch.no_grad()
@@ -67,7 +68,6 @@ class Engine:
             )
         mesh.control.from_leader(lambda: self._save_extras(job, latents))
         with self.stages("decode"):
-            self.offload.admit(None)
             latents = family.vae_input(pipe, latents, settings)
             return decode(first_split(pipe.vae, latents, family, mesh.control.size, self._free_memory()), mesh)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -82,6 +82,19 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
         activations=batch * prod(family.grid(settings)) * rows * row // settings.sp_size,
         image_encoding=ENCODING_BYTES_PER_PIXEL * settings.height * settings.width * (family.image == "required"),
     )
+
+
+def host_weight_bytes(size: Footprint, settings: Settings, offload: str, ranks: int, sharers: int) -> int:
+    """On a node with `ranks` ranks, of which `sharers` share each copy of the offloaded transformers."""
+    ranks_per_replica = settings.num_gpus // settings.dp_size
+    encoders = size.encoders * ceil(ranks / ranks_per_replica)  # only a replica's first rank has them
+    if settings.device == "cpu":
+        return encoders + ranks * (sum(size.experts) + size.vae)
+    if offload == "none":
+        return 0
+    if settings.shard_weights:
+        return encoders
+    return encoders + ceil(ranks / sharers) * sum(size.experts)
 
 
 def most_replicas(family: Family, settings: Settings, files: Files, videos: int) -> int:

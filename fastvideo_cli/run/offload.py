@@ -2,20 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import torch
 from torch import nn
 
 from fastvideo_cli.messages import notice
+from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.hooks import Call, Proceed, around
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.run.memory import USABLE, Footprint
+from fastvideo_cli.parallel.mesh import Axis, Mesh
+from fastvideo_cli.parallel.shared_memory import SharedMemory
+from fastvideo_cli.run.host_weights import FlatWeights, HostWeights, weights_of
+from fastvideo_cli.run.memory import USABLE, Footprint, host_weight_bytes
+from fastvideo_cli.run.prefetch import Prefetcher
 from fastvideo_cli.settings.schema import Settings
 
 CPU = torch.device("cpu")
-PINNED_OVERHEAD = 2.6  # the weights, and a pinned copy whose tensors torch rounds up to powers of two
+ALONE = Axis()
 WHAT_MOVES = {
     "none": "everything stays on the GPU",
     "model": "encoders and transformers take turns on the GPU",
@@ -31,18 +36,25 @@ def choose_offload(settings: Settings, size: Footprint, free: int) -> str:
 
 
 class Offload:
-    def __init__(self, mode: str, settings: Settings, device: torch.device, pinned: bool = False) -> None:
-        self.mode, self.device, self.pinned = mode, device, pinned
+    """Where each part is stored, and which one is resident. On a CPU, nothing has anywhere to move."""
+
+    def __init__(self, mode: str, settings: Settings, device: torch.device, everyone: Axis = ALONE) -> None:
+        self.mode = mode
+        self.device = device
         self.encoder_home = device if mode == "none" else CPU
         self.transformer_home = device if settings.shard_weights else self.encoder_home
-        self.visitor: nn.Module | None = None
         self.encoder_device = device
         self.reserved = 0  # bytes that look free between videos, and that denoising will take
+        self.host_memory = SharedMemory(everyone, takes_part=self.transformer_home != device)
+        self.blocks: dict[nn.Module, FlatWeights] = {}
+        self.resident: HostWeights | None = None
+        self.prefetcher: Prefetcher | None = None
 
     @classmethod
-    def announce(cls, settings: Settings, size: Footprint, device: torch.device, free: int) -> "Offload":
-        """Choose, and say so."""
-        on_cpu, host = device.type == "cpu", devices.host_memory()
+    def announce(cls, settings: Settings, size: Footprint, mesh: Mesh, free: int) -> "Offload":
+        """Choose, and say so. Every rank of every replica calls this, and `finish_loading` after it."""
+        on_cpu = mesh.device.type == "cpu"
+        host = devices.host_memory()
         mode = "none" if on_cpu and settings.offload == "auto" else choose_offload(settings, size, free)
         if on_cpu and mode != "none":
             notice(f"--offload {mode} saves no memory on a CPU.")
@@ -51,49 +63,73 @@ class Offload:
                 f"Using --offload {mode}, for {size.weights / 1e9:.1f} GB of weights and {free / 1e9:.1f} GB free: "
                 f"{WHAT_MOVES[mode]}."
             )
-        resting = 0 if settings.shard_weights and not on_cpu else sum(size.experts) * local_ranks(settings.num_gpus)
-        if (on_cpu or mode != "none") and (need := resting + size.encoders) > host:
+        self = cls(mode, settings, mesh.device, mesh.everyone)
+        need = host_weight_bytes(size, settings, mode, local_ranks(settings.num_gpus), len(self.host_memory.ranks))
+        if need > host:
             notice(
                 f"The host has {host / 1e9:.1f} GB of memory free, and the weights need {need / 1e9:.1f} GB there. "
                 "Expect swapping or a kill; --weight-dtype fp8 or a GGUF file would need less."
             )
-        self = cls(mode, settings, device, pinned=PINNED_OVERHEAD * resting + size.encoders < host)
         self.reserved = size.activations + (max(size.experts) if mode == "model" and not settings.shard_weights else 0)
         if mode != "none" and not on_cpu and size.encoders + size.vae > USABLE * free:
             notice("The encoders do not fit on the GPU, so they run on the CPU.")
             self.encoder_device = CPU
         return self
 
-    def attach(self, transformer: Any) -> None:
-        def take_turn(proceed: Proceed, call: Call) -> Any:
-            self.admit(transformer)
-            return proceed(call)
+    def store(self, block: nn.Module) -> None:
+        """Move a block that has just been built to the host."""
+        self.blocks[block] = FlatWeights(block, self.host_memory)
 
-        if self.mode == "block":
-            prefetch = devices.has_streams(self.device)
-            transformer.enable_group_offload(
-                self.device,
-                offload_type="block_level",
-                num_blocks_per_group=1,
-                use_stream=prefetch,
-                low_cpu_mem_usage=prefetch and not self.pinned,
-            )
-        elif self.transformer_home != self.device:
-            around(transformer, take_turn)
+    def finish_loading(self) -> None:
+        self.host_memory.finish()
+        if self.mode == "block" and self.blocks:
+            largest = max(len(block.buffer) for block in self.blocks.values())
+            self.prefetcher = Prefetcher(self.device, largest)
 
-    def admit(self, module: nn.Module | None) -> None:
-        """Send the last visitor home first, so that the two never share the device."""
-        if module is not self.visitor and self.mode != "none":
-            if self.visitor is not None:
-                self.visitor.to(CPU)
-            self.visitor = module
-            if module is not None:
-                module.to(self.device)
+    def attach(self, transformer: nn.Module, family: Family) -> None:
+        """Onload the transformer when it is called, or its blocks when they are and the rest with it."""
+        if self.transformer_home == self.device:
+            return
+        prefetched: set[torch.Tensor] = set()
+        if self.prefetcher:
+            blocks = family.blocks(transformer)
+            # The last block is followed by the first one of the next call.
+            for block, next_block in zip(blocks, blocks[1:] + blocks[:1]):
+                around(block, partial(_run_block, self.prefetcher, self.blocks[block], self.blocks[next_block]))
+                prefetched.update(self.blocks[block].weights)
+        others = HostWeights(weight for weight in weights_of(transformer) if weight not in prefetched)
+        around(transformer, partial(self._run_transformer, others))
 
     @contextmanager
     def using(self, *encoders: nn.Module | None) -> Iterator[None]:
-        self.admit(nn.ModuleList(filter(None, encoders)) if self.encoder_device == self.device else None)
         try:
+            if self.encoder_home != self.encoder_device:
+                self._onload(HostWeights(weights_of(nn.ModuleList(filter(None, encoders)))))
             yield
         finally:
-            self.admit(None)
+            self.release()
+
+    def release(self) -> None:
+        """Leave nothing on the device that is stored on the host."""
+        if self.resident:
+            self.resident.offload()
+            self.resident = None
+        if self.prefetcher:
+            self.prefetcher.release()
+
+    def _run_transformer(self, weights: HostWeights, proceed: Proceed, call: Call) -> object:
+        if weights is not self.resident:
+            self._onload(weights)
+        return proceed(call)
+
+    def _onload(self, weights: HostWeights) -> None:
+        self.release()  # first, so that two parts never share the device
+        self.resident = weights  # before the copy, so that `release` undoes one that runs out of memory
+        weights.onload(self.device)
+
+
+def _run_block(
+    prefetcher: Prefetcher, block: FlatWeights, next_block: FlatWeights, proceed: Proceed, call: Call
+) -> object:
+    with prefetcher.onloaded(block, next_block):
+        return proceed(call)

@@ -30,7 +30,9 @@ def load_parts(
         if name.startswith(FIRST_RANK_ONLY) and mesh.control.rank:
             loaded[name] = None
         elif name in recipes:
-            loaded[name] = build_transformer(recipes[name], family, settings, mesh, offload.transformer_home)
+            loaded[name] = build_transformer(
+                recipes[name], family, settings, mesh, offload.transformer_home, offload.store
+            )
         elif name.startswith(WEIGHTED):
             home = mesh.device if name == "vae" else offload.encoder_home
             loaded[name] = load_model(library, kind, folder, part_dtype(name, family, settings), home)

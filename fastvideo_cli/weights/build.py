@@ -1,6 +1,6 @@
 """Build a transformer one block at a time, so that neither host nor device holds more than it will keep."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -107,8 +107,15 @@ def shard(module: nn.Module, mesh: Mesh, dtype: torch.dtype) -> None:
     fully_shard(module, mesh=mesh.weights, reshard_after_forward=True, ignored_params=whole)
 
 
-def build_transformer(recipe: Recipe, family: Family, settings: Settings, mesh: Mesh, home: torch.device) -> Any:
-    """`home` is where the weights rest: the rank's device, or the CPU if they are offloaded."""
+def build_transformer(
+    recipe: Recipe,
+    family: Family,
+    settings: Settings,
+    mesh: Mesh,
+    home: torch.device,
+    store: Callable[[nn.Module], object] = nn.Module.cpu,
+) -> Any:
+    """`home` is where the weights rest: the rank's device, or the CPU, to which `store` then moves each block."""
     model, dtype = empty_model(recipe.config), DTYPES[settings.dtype]
     names = list(model.state_dict())
     fill(model, [name for name in names if name.split(".")[0] not in family.block_lists], recipe, dtype, home)
@@ -132,7 +139,7 @@ def build_transformer(recipe: Recipe, family: Family, settings: Settings, mesh: 
             if settings.shard_weights:
                 shard(block, mesh, dtype)
             elif home != mesh.device:
-                block.to(home)
+                store(block)
             return_freed_host_memory()
     if settings.shard_weights:
         shard(model, mesh, dtype)
