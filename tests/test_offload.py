@@ -96,20 +96,23 @@ def test_no_weight_returns_to_the_host_and_an_error_leaves_none_on_the_device(mo
 
 
 def check_stream_order():
-    """The fake streams show a copy that is read too early. This finds one that overwrites a block in use."""
-    last_use, recorded_at, ordered_after = {}, {}, -1
+    """A block runs after the copies into its slot, and a copy after the blocks that read the slot."""
+    recorded_at, waited_for = {}, {}  # positions in the log, by event and by the stream that waits
+    last_read, last_written = {}, {}  # and by slot
     for position, (call, stream, subject, on_main_thread) in enumerate(LOG):
-        if call == "block":
-            last_use[subject] = position
-        elif call == "record":
+        if call == "record":
             recorded_at[subject] = position
-        elif call == "wait" and stream is not COMPUTE:
-            assert subject.stream is COMPUTE
-            ordered_after = recorded_at[subject]
+        elif call == "wait":
+            assert subject.stream is not stream
+            waited_for[stream] = max(recorded_at[subject], waited_for.get(stream, 0))
+        elif call == "block":
+            assert last_written[subject] < waited_for[stream]
+            last_read[subject] = position
         elif call == "copy":
-            source, target = subject
-            assert address(source) in map(address, pretend_streams.PINNED)
-            assert last_use.get(address(target), -1) < ordered_after
+            source, slot = map(address, subject)
+            assert source in map(address, pretend_streams.PINNED)
+            assert last_read.get(slot, -1) < waited_for[stream]
+            last_written[slot] = position
         if call in ("copy", "synchronize"):
             assert not on_main_thread
 
