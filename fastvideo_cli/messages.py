@@ -7,6 +7,10 @@ from traceback import format_tb
 
 log = logging.getLogger("fastvideo_cli")
 LOST_PEER = 3  # the status of a failure that only follows from another rank's; it becomes 1
+# What the CPU's allocator, the CUDA runtime, cuBLAS and cuDNN say, in errors whose type does not show it.
+OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|CUDA[\w \]]*: out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED", re.IGNORECASE
+)
 
 
 class InputError(ValueError):
@@ -47,8 +51,7 @@ class Failure(RunError):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
-    return type(error).__name__.endswith("MemoryError") or "can't allocate memory" in str(error)
+    return type(error).__name__.endswith("MemoryError") or OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def explain(error: Exception) -> Failure:
