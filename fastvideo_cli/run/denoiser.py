@@ -68,7 +68,9 @@ class Denoiser:
         arguments = self.family.arguments(pipe, settings) | self.halves.begin_video(embeddings) | job.images
         try:
             return pipe(**arguments, generator=generator, output_type="latent", return_dict=False)[0]
-        finally:  # decoding needs the memory
+        finally:
+            self.replay.end_video()
+            # Decoding needs the memory.
             self.prompt_keys.kept.clear()
             self.cache.computed.clear()
             self.path.end_video()

@@ -3,6 +3,7 @@ without computing. The scheduler's state and the noise follow from that, bit for
 
 import json
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,41 @@ class Journal:
         return Entry(predictions, {int(layer): tuple(map(tuple, row)) for layer, row in windows.items()})
 
 
+class BackgroundWriter:
+    """Writes one step while the next computes, and never falls further behind."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.thread = ThreadPoolExecutor(1, "journal")
+        self.pending: Future[None] | None = None
+        self.failed = False
+
+    def write(self, step: int, entry: Entry) -> None:
+        self._wait()
+        if self.failed:
+            return
+        # In the thread, this copy would queue behind the next step's kernels.
+        predictions = [x.to("cpu", copy=True) for x in entry.predictions]
+        self.pending = self.thread.submit(self._write, step, Entry(predictions, entry.windows))
+
+    def close(self) -> None:
+        self.thread.shutdown()
+        self._wait()
+
+    def _wait(self) -> None:
+        if self.pending:
+            self.pending.result()
+
+    def _write(self, step: int, entry: Entry) -> None:
+        try:
+            self.journal.write(step, entry)
+        except (OSError, SafetensorError) as error:
+            self.failed = True
+            log.warning(
+                f"The journal cannot be written ({error}). The run goes on, and would resume from step {step + 1}."
+            )
+
+
 class Replay:
     """Wraps the transformer's call. Only the first rank touches the journal."""
 
@@ -77,6 +113,12 @@ class Replay:
         self.journal, self.settings = journal, settings
         self.replaying, self.replayed = journal is not None, 0
         self.predictions: list[Tensor] = []
+        self.writer = BackgroundWriter(journal) if journal and self.path.mesh.control.rank == 0 else None
+
+    def end_video(self) -> None:
+        """Wait until every finished step is on disk."""
+        if self.writer:
+            self.writer.close()
 
     def __call__(self, proceed: Proceed, call: Call) -> tuple[Any]:
         clock = self.path.clock
@@ -110,16 +152,10 @@ class Replay:
 
     def _end_step(self) -> None:
         step, predictions, self.predictions = self.path.clock.step - 1, self.predictions, []
-        if self.journal is None or self.replaying or self.path.mesh.control.rank:
+        if self.writer is None or self.replaying:
             return
         windows = {layer: row for (chosen_at, layer), row in self.path.schedule.chosen.items() if chosen_at == step}
-        try:
-            self.journal.write(step, Entry(predictions, windows))
-        except (OSError, SafetensorError) as error:
-            log.warning(
-                f"The journal cannot be written ({error}). The run goes on, and would resume from step {step + 1}."
-            )
-            self.journal = None
+        self.writer.write(step, Entry(predictions, windows))
 
     def _likely_cause(self) -> str:
         settings = self.settings
