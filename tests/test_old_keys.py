@@ -76,9 +76,9 @@ def test_a_new_expert_gets_fresh_keys(model):
 def exchanges_per_video(folder, settings, *videos):
     seen, generator, results = collectives.watch(), VideoGenerator.from_pretrained(folder, **settings), []
     for video in videos:
+        seen.clear()
         generator.generate_video(output_path="video.mp4", overwrite=True, **video)
         results.append(len(seen))
-        seen.clear()
     return results
 
 

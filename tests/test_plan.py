@@ -29,9 +29,10 @@ def plan(fastvideo, **settings):
 def counted(folder, settings, layouts):
     seen, counts = collectives.watch(), []
     for layout in layouts:
-        latents_of(VideoGenerator.from_pretrained(folder, **settings | layout))
-        counts.append((len(seen), sum(size for _, size in seen)))
+        generator = VideoGenerator.from_pretrained(folder, **settings | layout)
         seen.clear()
+        latents_of(generator)
+        counts.append((len(seen), sum(size for _, size in seen)))
     return counts
 
 

@@ -16,6 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastvideo_cli.messages import InputError, explain
 from fastvideo_cli.parallel import devices
+from fastvideo_cli.parallel.addresses import check_addresses
+from fastvideo_cli.parallel.exchange import all_sum
 from fastvideo_cli.settings.schema import Parallel
 
 T = TypeVar("T")
@@ -95,10 +97,23 @@ def world(device: torch.device) -> Axis:
     """Every launched rank, over gloo. This starts torch.distributed, unless the caller has."""
     if (launched_ranks() or 1) == 1:
         return Axis()
+    if device.type == "cuda":
+        # Otherwise an exchange can queue behind the attention that should hide it. The variable reaches every
+        # group, where `pg_options` would miss the mesh's.
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     if not dist.is_initialized():
-        dist.init_process_group(devices.collective_backend(device), timeout=PATIENT)
-        atexit.register(_leave)
+        _start_world(device)
     return _control(dist.group.WORLD)
+
+
+def _start_world(device: torch.device) -> None:
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=PATIENT))
+    store.set_timeout(PATIENT)
+    store = dist.PrefixStore("fastvideo", store)  # torchrun keeps keys of its own there
+    check_addresses(store, rank, ranks)
+    backend = devices.collective_backend(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=PATIENT)
+    atexit.register(_leave)
 
 
 def _leave() -> None:
@@ -139,5 +154,7 @@ def join(device: torch.device, settings: Parallel) -> Mesh:
         return Mesh(device)
     mesh = divide(device, settings, world(device))
     for group in filter(None, (axis.group for axis in (mesh.guidance, mesh.ring, mesh.ulysses, mesh.sequence))):
+        # NCCL connects a group at its first use, and takes device memory for it. Do that before any is measured.
+        all_sum(torch.zeros(1, device=device), group)
         group.set_timeout(timedelta(seconds=settings.timeout))  # a mesh's groups do not inherit the world's
     return mesh
