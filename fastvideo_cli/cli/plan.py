@@ -1,7 +1,12 @@
 """`fastvideo plan` and `fastvideo calibrate`."""
 
+import gc
 import json
+import os
 import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,12 +48,13 @@ def plan(
 
     profile = load_profile(gpu)
 
-    from fastvideo_cli.planning.predict import Planner
-    from fastvideo_cli.run.weightless import describe
-
     for name in (name for name in ASSUMED if given.get(name, "auto") not in ("auto", 0)):
         notice(ASSUMED[name])
-    planner = Planner(describe(given["model_path"]), profile, given)
+    with _quick_imports():
+        from fastvideo_cli.planning.predict import Planner
+        from fastvideo_cli.run.weightless import describe
+
+        planner = Planner(describe(given["model_path"]), profile, given)
     predictions = planner.predict_all()
     change, best = ([], predictions[0]) if predictions[0].fits else planner.smallest_change() or ([], None)
     words = ["fastvideo", "generate", *(word for name in config or () for word in ("--config", name))]
@@ -89,6 +95,22 @@ def plan(
     if not profile.cpu and int(best.flags[1]) > profile.gpus_per_node:
         print("\nThat takes several nodes, so start it with scripts/torchrun_nodes.sh.")
     print(f"\n{plain(line or '')}")
+
+
+@contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Set the process up for planning, unless the command is a guest in one that uses torch already."""
+    if "torch" in sys.modules:
+        yield
+        return
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the few real tensors are small, and threads only wait on them
+    # torch and diffusers make a great many lasting objects, which the collector would search again and again.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _as_flags(layer: Layer) -> list[str]:

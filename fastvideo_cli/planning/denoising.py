@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from fastvideo_cli.attention.strategy import Strategy, Windows
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Axis, Mesh, divide
 from fastvideo_cli.planning.profile import Profile
-from fastvideo_cli.planning.tracer import META, Cost, Tracer
+from fastvideo_cli.planning.shapes import META
+from fastvideo_cli.planning.tracer import Cost, Tracer
 from fastvideo_cli.run.denoiser import Denoiser, old_keys_bytes
 from fastvideo_cli.run.job import Job
 from fastvideo_cli.run.offload import Offload
@@ -62,9 +63,10 @@ def _size(module: nn.Module) -> int:
 def _kinds(job: Job, family: Family) -> list[Counter[Kind]]:
     """For each list of blocks, how many of the run's layers and steps are of each kind."""
     schedule, settings = job.schedule(family), job.settings
+    clip_all = cache(lambda windows: tuple(map(schedule.tiling.clip, windows)))
     kinds = {
         (step, layer): (
-            tuple(map(schedule.tiling.clip, schedule.windows(step, layer))),
+            clip_all(schedule.windows(step, layer)),
             settings.kv_exchange != "fresh" and step >= settings.warmup,
         )
         for step in range(schedule.steps)
@@ -163,8 +165,9 @@ def trace_denoising(job: Job, family: Family, parts: Parts, profile: Profile) ->
                 total.add(cost, counts[kind])
         total.add(outside, steps)
 
-        sizes = [_size(block) for block, counts in zip(model.blocks, kinds) for _ in range(counts.total() // steps)]
-        others, calls = _size(model.transformer) - sum(map(_size, model.blocks)), model.calls * steps
+        block_sizes = list(map(_size, model.blocks))
+        sizes = [size for size, counts in zip(block_sizes, kinds) for _ in range(counts.total() // steps)]
+        others, calls = _size(model.transformer) - sum(block_sizes), model.calls * steps
         gathers = [size * (1 - 1 / settings.sp_size) for size in (others, *sizes) if settings.shard_weights]
         total.add({"collectives": len(gathers), "bytes_received": sum(gathers)}, calls)
         gather_seconds = sum(tracer.transfer_seconds(size, mesh.sequence.group) for size in gathers)

@@ -11,7 +11,7 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.layout import Layout, count_ranks, layouts, matching
 from fastvideo_cli.planning.denoising import Denoising, trace_denoising
 from fastvideo_cli.planning.profile import Profile
-from fastvideo_cli.planning.tracer import META
+from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.vae import Stage, trace_decoding, trace_encoding
 from fastvideo_cli.run.job import Job
 from fastvideo_cli.run.memory import Footprint, footprint

@@ -13,18 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from fastvideo_cli.planning.profile import Profile
+from fastvideo_cli.planning.shapes import META, run_on_shapes, storage_id, tensors_in
 from tile_attn.backends import attend
 from tile_attn.plan import Plan
 
 aten = torch.ops.aten
-META = torch.device("meta")
 KINDS = ("attention", "linear", "exchange", "other")
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-LARGEST_KNOWN = 4096  # values
 
 
 class Cost(dict[str, float]):
@@ -45,30 +43,9 @@ class Cost(dict[str, float]):
         return sum(self[kind] for kind in KINDS)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
-
-
 def _touched(x: Tensor) -> int:
     """Bytes, counting a broadcast axis once."""
     return torch.Size(size for size, stride in zip(x.shape, x.stride()) if stride).numel() * x.itemsize
-
-
-def run_on_shapes(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Small tensors such as masks and timesteps keep their values on the CPU, since stock code reads them."""
-    if not any(x.is_meta for x in _tensors((args, kwargs))):
-        result = op(*args, **kwargs)
-        known = all(x.ndim <= 2 and x.numel() <= LARGEST_KNOWN for x in _tensors(result))
-        return (
-            op(*args, **kwargs | {"device": torch.device("cpu")}) if kwargs.get("device") == META and known else result
-        )
-    if op is aten._local_scalar_dense.default:
-        return True  # all that stock code asks of a large tensor is whether an absent image is all zeros
-    if op is aten._to_copy.default:
-        kwargs = kwargs | {"device": META}
-    elif op is not aten.index.Tensor:  # a mask's values decide the result's shape
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(META) if x.ndim else x, (args, kwargs))
-    return op(*args, **kwargs)
 
 
 class Tracer(TorchDispatchMode):
@@ -84,10 +61,14 @@ class Tracer(TorchDispatchMode):
         self._link_free = 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        result = run_on_shapes(op, args, kwargs := kwargs or {})
-        inputs, outputs = _tensors((args, kwargs)), [x for x in _tensors(result) if x.is_meta]
-        given = {x.untyped_storage()._cdata for x in inputs}
-        fresh = [x for x in outputs if x.untyped_storage()._cdata not in given]
+        kwargs = kwargs or {}
+        if op.is_view and args[0].is_meta:  # half of all operations, and free
+            return op(*args, **kwargs)
+        result = run_on_shapes(op, args, kwargs)
+        inputs = tensors_in((*args, *kwargs.values()))
+        outputs = [x for x in tensors_in(result) if x.is_meta]
+        given = set(map(storage_id, inputs))
+        fresh = [x for x in outputs if storage_id(x) not in given]
         for x in fresh:
             self._hold(x)
         if not outputs or not (fresh or op._schema.is_mutable) or "empty" in op.__name__:

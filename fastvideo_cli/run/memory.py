@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import ceil, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,21 +54,33 @@ class Footprint:
         return "model" if max(self.experts) + self.vae + self.activations <= USABLE * free else "block"
 
 
+class WeightCounts(NamedTuple):
+    total: int
+    packable: int = 0  # those that can be stored in 8 bits
+
+
+@lru_cache(maxsize=16)
+def _count_weights(family: Family, name: str) -> WeightCounts:
+    """Building even an empty model takes a good part of a second, and every layout asks again."""
+    config = family.configs[name]
+    if "_encoder" in name:
+        return WeightCounts(empty_encoder(config).num_parameters())
+    model = empty_model(config)
+    blocks = [] if name == "vae" else family.blocks(model)
+    packable = [layer for block in blocks for key, layer in block.named_modules() if takes_fp8(key, layer)]
+    return WeightCounts(model.num_parameters(), sum(layer.weight.numel() for layer in packable))
+
+
 def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     sizes = {}
-    for name, config in family.configs.items():
+    for name in family.configs:
         itemsize = part_dtype(name, family, settings).itemsize
         if "_encoder" in name or name == "vae":
-            sizes[name] = (empty_model if name == "vae" else empty_encoder)(config).num_parameters() * itemsize
+            sizes[name] = _count_weights(family, name).total * itemsize
         elif name.startswith("transformer"):
-            model = empty_model(config)
-            blocks = family.blocks(model)
-            packable = sum(
-                m.weight.numel() for block in blocks for key, m in block.named_modules() if takes_fp8(key, m)
-            )
-            sizes[name] = model.num_parameters() * itemsize - packable * (itemsize - 1) * (
-                settings.weight_dtype == "fp8"
-            )
+            total, packable = _count_weights(family, name)
+            packed = packable if settings.weight_dtype == "fp8" else 0
+            sizes[name] = (total - packed) * itemsize + packed
             for path in files.get(name.replace("transformer", "transformer_path"), ()):
                 if (size := path.stat().st_size) < 1.5 * packable:  # a quantised file is held as it is
                     sizes[name] = size
