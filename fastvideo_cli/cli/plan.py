@@ -75,17 +75,14 @@ def plan(
             f"{one.seconds:.1f}",
             gigabytes(one.peak_memory_bytes),
             "yes" if one.fits else "no",
+            gigabytes(one.host_memory_bytes),
             one.offload,
         ]
         + [f"{one.split[name]:.1f}" for name in columns]
         for one in predictions
     ]
-    print_table(
-        [
-            ["layout", "total", "peak", "fits", "offload", *(name.replace("offload", "moving") for name in columns)],
-            *rows,
-        ]
-    )
+    headings = [name.replace("offload", "moving") for name in columns]
+    print_table([["layout", "total", "peak", "fits", "host", "offload", *headings], *rows])
     if best is None:
         print("\nNone fits, nor with offloading, 8-bit weights, eight times the GPUs or an eighth of the frames.")
         return

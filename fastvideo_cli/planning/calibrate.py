@@ -92,6 +92,8 @@ def calibrate(name: str, launch: Launch) -> Profile:
     )
     host = torch.empty(64 << 20, dtype=torch.uint8, pin_memory=gpu)
     host_bandwidth = host.nbytes / _typical(lambda: host.to(device, copy=True), device, 0.5)
+    pageable = torch.ones(16, len(host), dtype=torch.uint8)  # more than a cache holds
+    host_copy_bandwidth = pageable.nbytes / _typical(lambda: [host.copy_(chunk) for chunk in pageable], device, 0.5)
     dense, sparse = (_attention_rate(window, dtype, device) / rates[usual] for window in ((99, 99, 99), (3, 3, 3)))
 
     link, measured = (
@@ -112,6 +114,7 @@ def calibrate(name: str, launch: Launch) -> Profile:
         link=link,
         network=Link(bandwidth=12.5e9, latency=5e-5),
         host_bandwidth=host_bandwidth,
+        host_copy_bandwidth=host_copy_bandwidth,
         operation_seconds=operation,
         efficiencies=Efficiencies(
             matmul=1,

@@ -14,13 +14,16 @@ from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.vae import Stage, trace_decoding, trace_encoding
 from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.memory import Footprint, footprint
+from fastvideo_cli.run.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
 from fastvideo_cli.run.offload import choose_offload
 from fastvideo_cli.run.resolve import resolve, resolve_layout
 from fastvideo_cli.run.weightless import blank_job, weightless_parts
 from fastvideo_cli.settings.layers import LAYOUT, Layer, merge
+from fastvideo_cli.settings.schema import Settings
 
 RESERVE = 0.05  # of a GPU's memory, for its context, NCCL and the allocator's slack
+PROCESS_BYTES = 2 * 10**9  # of host memory, assumed for a rank's Python, torch, CUDA libraries and pinned buffers
+VIDEO_COPIES = 3  # on a replica's first rank: the pieces as they arrive, unpickled, and joined
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Prediction:
     offload: str
     split: dict[str, float]
     denoising: dict[str, float]  # one rank's counts
+    host_memory_bytes: int  # of one node
 
 
 class Planner:
@@ -90,7 +94,8 @@ class Planner:
             "activation_bytes": run.peak,
             "weight_bytes": sum(run.blocks) + run.other_weights,
         }
-        return Prediction(sum(split.values()), peak, peak <= memory, layout.flags(), offload, split, counts)
+        host = self._host_bytes(settings, run, size, offload, peak)
+        return Prediction(sum(split.values()), peak, peak <= memory, layout.flags(), offload, split, counts, host)
 
     def _weights(self, job: Job, run: Denoising, size: Footprint, offload: str) -> tuple[int, int]:
         """Bytes on the device outside denoising, and during it."""
@@ -105,15 +110,32 @@ class Planner:
         return resting, resting + (expert if offload == "model" else in_use)
 
     def _offload_seconds(self, run: Denoising, size: Footprint, offload: str, sharded: bool) -> float:
-        speed, expert = (
-            self.profile.host_bandwidth * self.profile.efficiencies.link,
-            sum(run.blocks) + run.other_weights,
-        )
+        """Weights only go to the device, through pinned memory, at the speed of the slower of the two copies."""
         if offload == "none":
             return 0
-        if offload == "block":
-            return 2 * size.encoders / speed + max(0, run.calls * expert / speed - run.cost.seconds)
-        return 2 * (size.encoders + (not sharded) * len(size.experts) * expert) / speed
+        profile = self.profile
+        speed = min(profile.host_bandwidth * profile.efficiencies.link, profile.host_copy_bandwidth)
+        encoders = size.encoders / speed
+        if sharded:
+            return encoders
+        blocks = sum(run.blocks) / speed
+        others = run.other_weights / speed
+        if offload == "model":
+            return encoders + len(size.experts) * (blocks + others)
+        not_hidden = max(0, run.calls * blocks - run.cost.seconds)
+        return encoders + len(size.experts) * others + not_hidden
+
+    def _host_bytes(self, settings: Settings, run: Denoising, size: Footprint, offload: str, peak: int) -> int:
+        """On the fullest node."""
+        ranks = settings.num_gpus if self.profile.cpu else min(settings.num_gpus, self.profile.gpus_per_node)
+        video = settings.num_frames * settings.height * settings.width * 3
+        processes = ranks * PROCESS_BYTES + replicas_on_node(settings, ranks) * VIDEO_COPIES * video
+        if self.profile.cpu:
+            return processes + ranks * peak
+        weights = host_weight_bytes(size, settings, offload, ranks, sharers=ranks)
+        if offload != "none" and not settings.shard_weights:
+            weights += (ranks - 1) * len(size.experts) * run.other_weights  # only the blocks are shared
+        return processes + weights
 
     def _text_seconds(self, job: Job, size: Footprint) -> float:
         """Two operations per weight and token."""

@@ -62,6 +62,7 @@ class Profile(Part):
     link: Link
     network: Link
     host_bandwidth: Positive
+    host_copy_bandwidth: Positive = 10e9  # of one rank, from pageable memory into pinned
     operation_seconds: Seconds = 5e-6  # the least that any operation takes
     efficiencies: Efficiencies = Efficiencies()
     sources: dict[str, str] = {}

@@ -1,7 +1,7 @@
 """Run real code on shape-only tensors, and price each operation as it goes."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
@@ -22,7 +23,7 @@ from tile_attn.plan import Plan
 
 aten = torch.ops.aten
 KINDS = ("attention", "linear", "exchange", "other")
-PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
 
 
 class Cost(dict[str, float]):
@@ -46,6 +47,11 @@ class Cost(dict[str, float]):
 def _touched(x: Tensor) -> int:
     """Bytes, counting a broadcast axis once."""
     return torch.Size(size for size, stride in zip(x.shape, x.stride()) if stride).numel() * x.itemsize
+
+
+def _flop_formula(op: OpOverload) -> Callable[..., int] | None:
+    """torch has none for its int8 product, which does the work of any other."""
+    return flop_registry.get(aten.mm if op is aten._int_mm.default else op._overloadpacket)
 
 
 class Tracer(TorchDispatchMode):
@@ -74,8 +80,8 @@ class Tracer(TorchDispatchMode):
         if not outputs or not (fresh or op._schema.is_mutable) or "empty" in op.__name__:
             return result
         moved = sum(map(_touched, inputs + outputs))
-        if count := flop_registry.get(op._overloadpacket):
-            precision = PRECISIONS.get(outputs[0].dtype, "fp32")
+        if count := _flop_formula(op):
+            precision = PRECISIONS.get(inputs[0].dtype, "fp32")  # an 8-bit product's result is wider
             if op is aten.convolution.default:  # cuDNN may use TF32 by default, and matrix products may not
                 rate = self.profile.rates.of("tf32" if precision == "fp32" else precision) * self.efficiency.convolution
             else:

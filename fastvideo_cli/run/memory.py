@@ -97,10 +97,14 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     )
 
 
+def replicas_on_node(settings: Settings, ranks: int) -> int:
+    ranks_per_replica = settings.num_gpus // settings.dp_size
+    return ceil(ranks / ranks_per_replica)
+
+
 def host_weight_bytes(size: Footprint, settings: Settings, offload: str, ranks: int, sharers: int) -> int:
     """On a node with `ranks` ranks, of which `sharers` share each copy of the offloaded transformers."""
-    ranks_per_replica = settings.num_gpus // settings.dp_size
-    encoders = size.encoders * ceil(ranks / ranks_per_replica)  # only a replica's first rank has them
+    encoders = size.encoders * replicas_on_node(settings, ranks)  # only a replica's first rank has them
     if settings.device == "cpu":
         return encoders + ranks * (sum(size.experts) + size.vae)
     if offload == "none":
