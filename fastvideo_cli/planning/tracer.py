@@ -1,7 +1,7 @@
 """Run real code on shape-only tensors, and price each operation as it goes."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -11,20 +11,19 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 from fastvideo_cli.planning.profile import Profile
+from fastvideo_cli.planning.shapes import META, run_on_shapes, storage_id, tensors_in
 from tile_attn.backends import attend
 from tile_attn.plan import Plan
 
 aten = torch.ops.aten
-META = torch.device("meta")
 KINDS = ("attention", "linear", "exchange", "other")
-PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-LARGEST_KNOWN = 4096  # values
+PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
 
 
 class Cost(dict[str, float]):
@@ -45,30 +44,14 @@ class Cost(dict[str, float]):
         return sum(self[kind] for kind in KINDS)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
-
-
 def _touched(x: Tensor) -> int:
     """Bytes, counting a broadcast axis once."""
     return torch.Size(size for size, stride in zip(x.shape, x.stride()) if stride).numel() * x.itemsize
 
 
-def run_on_shapes(op: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Small tensors such as masks and timesteps keep their values on the CPU, since stock code reads them."""
-    if not any(x.is_meta for x in _tensors((args, kwargs))):
-        result = op(*args, **kwargs)
-        known = all(x.ndim <= 2 and x.numel() <= LARGEST_KNOWN for x in _tensors(result))
-        return (
-            op(*args, **kwargs | {"device": torch.device("cpu")}) if kwargs.get("device") == META and known else result
-        )
-    if op is aten._local_scalar_dense.default:
-        return True  # all that stock code asks of a large tensor is whether an absent image is all zeros
-    if op is aten._to_copy.default:
-        kwargs = kwargs | {"device": META}
-    elif op is not aten.index.Tensor:  # a mask's values decide the result's shape
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(META) if x.ndim else x, (args, kwargs))
-    return op(*args, **kwargs)
+def _flop_formula(op: OpOverload) -> Callable[..., int] | None:
+    """torch has none for its int8 product, which does the work of any other."""
+    return flop_registry.get(aten.mm if op is aten._int_mm.default else op._overloadpacket)
 
 
 class Tracer(TorchDispatchMode):
@@ -84,17 +67,21 @@ class Tracer(TorchDispatchMode):
         self._link_free = 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
-        result = run_on_shapes(op, args, kwargs := kwargs or {})
-        inputs, outputs = _tensors((args, kwargs)), [x for x in _tensors(result) if x.is_meta]
-        given = {x.untyped_storage()._cdata for x in inputs}
-        fresh = [x for x in outputs if x.untyped_storage()._cdata not in given]
+        kwargs = kwargs or {}
+        if op.is_view and args[0].is_meta:  # half of all operations, and free
+            return op(*args, **kwargs)
+        result = run_on_shapes(op, args, kwargs)
+        inputs = tensors_in((*args, *kwargs.values()))
+        outputs = [x for x in tensors_in(result) if x.is_meta]
+        given = set(map(storage_id, inputs))
+        fresh = [x for x in outputs if storage_id(x) not in given]
         for x in fresh:
             self._hold(x)
         if not outputs or not (fresh or op._schema.is_mutable) or "empty" in op.__name__:
             return result
         moved = sum(map(_touched, inputs + outputs))
-        if count := flop_registry.get(op._overloadpacket):
-            precision = PRECISIONS.get(outputs[0].dtype, "fp32")
+        if count := _flop_formula(op):
+            precision = PRECISIONS.get(inputs[0].dtype, "fp32")  # an 8-bit product's result is wider
             if op is aten.convolution.default:  # cuDNN may use TF32 by default, and matrix products may not
                 rate = self.profile.rates.of("tf32" if precision == "fp32" else precision) * self.efficiency.convolution
             else:

@@ -29,6 +29,7 @@ class Denoiser:
     ) -> None:
         path = self.path = new_path(None, family, mesh)
         self.family = family
+        self.offload = offload
         self.prompt_keys = PromptKeys(family, path.clock)
         self.cache = StepCache(family, path)
         self.halves = GuidanceHalves(family, path)
@@ -39,7 +40,7 @@ class Denoiser:
             if settings.compile:
                 compile_blocks(transformer, family, path)
             self.prompt_keys.attach(transformer)
-            offload.attach(transformer)
+            offload.attach(transformer, family)
             self.cache.attach(transformer)
             if settings.cfg_parallel:
                 around(transformer, self.halves)
@@ -69,11 +70,14 @@ class Denoiser:
         arguments = self.family.arguments(pipe, settings) | self.halves.begin_video(embeddings) | job.images
         try:
             return pipe(**arguments, generator=generator, output_type="latent", return_dict=False)[0]
-        finally:  # decoding needs the memory
+        finally:
+            self.replay.end_video()
+            # Decoding needs the memory.
             self.prompt_keys.kept.clear()
             self.cache.computed.clear()
             self.path.end_video()
             vars(pipe.scheduler).clear()
+            self.offload.release()
 
 
 def old_keys_bytes(job: Job, family: Family) -> int:

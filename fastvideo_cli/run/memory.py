@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import prod
-from typing import Any
+from functools import lru_cache
+from math import ceil, prod
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -61,25 +62,45 @@ class Footprint:
         return "model" if max(self.experts) + self.vae + self.activations <= USABLE * free else "block"
 
 
+class WeightCounts(NamedTuple):
+    total: int
+    packable: int = 0  # those that can be stored in 8 bits
+
+
+@lru_cache(maxsize=16)
+def _count_weights(family: Family, name: str) -> WeightCounts:
+    """Building even an empty model takes a good part of a second, and every layout asks again."""
+    config = family.configs[name]
+    if "_encoder" in name:
+        return WeightCounts(empty_encoder(config).num_parameters())
+    model = empty_model(config)
+    packable = [layer for block in family.blocks(model) for key, layer in block.named_modules() if takes_fp8(key, layer)]
+    return WeightCounts(model.num_parameters(), sum(layer.weight.numel() for layer in packable))
+
+
+@lru_cache(maxsize=4)
+def _empty_vae(family: Family) -> nn.Module:
+    return empty_model(family.vae)
+
+
+def _vae_bytes(family: Family, settings: Settings) -> int:
+    vae = nn.Module.to(_empty_vae(family), part_dtype("vae", family, settings))
+    narrow_decoder(vae, family, settings)
+    return sum(weight.nbytes for weight in vae.parameters())
+
+
 def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     sizes = {}
-    for name, config in family.configs.items():
+    for name in family.configs:
         itemsize = part_dtype(name, family, settings).itemsize
         if name == "vae":
-            vae = nn.Module.to(empty_model(config), part_dtype(name, family, settings))
-            narrow_decoder(vae, family, settings)
-            sizes[name] = sum(weight.nbytes for weight in vae.parameters())
+            sizes[name] = _vae_bytes(family, settings)
         elif "_encoder" in name:
-            sizes[name] = empty_encoder(config).num_parameters() * itemsize
+            sizes[name] = _count_weights(family, name).total * itemsize
         elif name.startswith("transformer"):
-            model = empty_model(config)
-            blocks = family.blocks(model)
-            packable = sum(
-                m.weight.numel() for block in blocks for key, m in block.named_modules() if takes_fp8(key, m)
-            )
-            sizes[name] = model.num_parameters() * itemsize - packable * (itemsize - 1) * (
-                settings.weight_dtype == "fp8"
-            )
+            total, packable = _count_weights(family, name)
+            packed = packable if settings.weight_dtype == "fp8" else 0
+            sizes[name] = (total - packed) * itemsize + packed
             for path in files.get(name.replace("transformer", "transformer_path"), ()):
                 if (size := path.stat().st_size) < 1.5 * packable:  # a quantised file is held as it is
                     sizes[name] = size
@@ -94,6 +115,23 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
         activations=batch * prod(family.grid(settings)) * rows * row // settings.sp_size,
         image_encoding=ENCODING_BYTES_PER_PIXEL * settings.height * settings.width * (family.image == "required"),
     )
+
+
+def replicas_on_node(settings: Settings, ranks: int) -> int:
+    ranks_per_replica = settings.num_gpus // settings.dp_size
+    return ceil(ranks / ranks_per_replica)
+
+
+def host_weight_bytes(size: Footprint, settings: Settings, offload: str, ranks: int, sharers: int) -> int:
+    """On a node with `ranks` ranks, of which `sharers` share each copy of the offloaded transformers."""
+    encoders = size.encoders * replicas_on_node(settings, ranks)  # only a replica's first rank has them
+    if settings.device == "cpu":
+        return encoders + ranks * (sum(size.experts) + size.vae)
+    if offload == "none":
+        return 0
+    if settings.shard_weights:
+        return encoders
+    return encoders + ceil(ranks / sharers) * sum(size.experts)
 
 
 def most_replicas(family: Family, settings: Settings, files: Files, videos: int) -> int:
