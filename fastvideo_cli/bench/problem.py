@@ -12,6 +12,7 @@ from fastvideo_cli.run.job import Job
 from fastvideo_cli.run.resolve import DEFAULT_TILE, resolve, resolve_layout, resolve_machine
 from fastvideo_cli.run.weightless import blank_job, describe, with_layers
 from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.weights.quantized import check_products
 from tile_attn.geometry import Tiling, Triple
 
 
@@ -45,6 +46,7 @@ def step_problem(given: Layer, layers: int | None, repeats: int) -> tuple[Family
     devices.check_device(given["device"], local_ranks(given["num_gpus"]))
     family = describe(given["model_path"])
     job = blank_job(resolve_layout(given, family), family)
+    check_products(job.settings.linear_precision, job.settings.device)
     if layers and layers > family.layers:
         raise InputError(f"--layers is {layers}, and this model has {family.layers}.")
     family = with_layers(family, layers or family.layers)

@@ -43,4 +43,5 @@ def main() -> None:
     # Torch would keep what `--compile` builds in the temporary folder, which a restart empties.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "fastvideo" / "inductor"))
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # or flash-attn 4 compiles in every run
     app(prog_name="fastvideo")

@@ -13,12 +13,12 @@ from fastvideo_cli.cli.console import say, summarise
 from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.messages import InputError, RunError, explain, log, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, open_checkpoint, shipped_checkpoint
-from fastvideo_cli.parallel.devices import DTYPES, check_device, claim_device
+from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.parallel.mesh import Axis, join, launched_ranks, world
 from fastvideo_cli.parallel.queue import share
 from fastvideo_cli.run import batch
-from fastvideo_cli.run.backend import backend_for, pick_backend
+from fastvideo_cli.run.backend import backend_for, check_backend
 from fastvideo_cli.run.engine import Engine
 from fastvideo_cli.run.model import Model
 from fastvideo_cli.run.record import to_json
@@ -98,7 +98,7 @@ def _serve(model: Model, checked: batch.Checked | None, single: bool) -> int:
     for job in checked.samples.values() if checked else ():
         backend_for(job, model.family, mesh.device)
     if checked is None:
-        pick_backend(settings, model.family, mesh.device, DTYPES[settings.dtype])
+        check_backend(settings, model.family, mesh.device)
     _silence_loading_bars()
     engine, tally = Engine(model, mesh), Counter[int]()
     rows = checked.pending if checked else batch.expand(stream_rows(), model)

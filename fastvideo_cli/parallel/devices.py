@@ -5,9 +5,7 @@ import os
 import platform
 import resource
 import sys
-import time
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -101,19 +99,6 @@ def describe_gpus() -> list[str]:
     return [*lines, f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"]
 
 
-def mark_time(device: torch.device) -> Any:
-    """A moment in the device's stream of work. Read marks only after `synchronize`."""
-    if device.type != "cuda":
-        return time.perf_counter()
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
-
-
-def seconds_between(start: Any, end: Any) -> float:
-    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000
-
-
 def total_memory(name: str) -> int:
     """Of one GPU or of the host, without taking any of it."""
     return (
@@ -125,6 +110,13 @@ def total_memory(name: str) -> int:
 
 def pinned_bytes(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def capability(name: str) -> tuple[int, int] | None:
+    """The compute capability of the first rank's GPU, or None without one."""
+    if name == "cpu" or not gpu_count():
+        return None
+    return torch.cuda.get_device_capability(int(name.partition(":")[2] or 0))
 
 
 def compiles_fp8(name: str) -> bool:

@@ -73,7 +73,7 @@ def choose_layout(given: Layer, heads: int, guided: bool) -> Layout:
     candidates = matching(
         given if free else {"cfg_parallel": False} | given, layouts(ranks, local_ranks(ranks), guided)
     )
-    if not free or given.get("attention_backend") == "st-attn":
+    if not free or given.get("attention_backend") in ("st-attn", "sage"):
         return min(candidates, key=lambda layout: (layout.ring_degree, not layout.cfg_parallel))
 
     def cost(layout: Layout) -> tuple[bool, bool, int]:

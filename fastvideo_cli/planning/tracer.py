@@ -18,6 +18,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META, run_on_shapes, storage_id, tensors_in
+from fastvideo_cli.weights import products  # noqa: F401  It registers `int8_sums`.
 from tile_attn.backends import attend
 from tile_attn.plan import Plan
 
@@ -50,8 +51,9 @@ def _touched(x: Tensor) -> int:
 
 
 def _flop_formula(op: OpOverload) -> Callable[..., int] | None:
-    """torch has none for its int8 product, which does the work of any other."""
-    return flop_registry.get(aten.mm if op is aten._int_mm.default else op._overloadpacket)
+    if op is torch.ops.fastvideo.int8_sums.default:
+        return lambda x, weight, out_val: 2 * len(x) * weight.numel()
+    return flop_registry.get(op._overloadpacket)
 
 
 class Tracer(TorchDispatchMode):

@@ -1,36 +1,74 @@
 """Which attention kernel serves a run, and whether it can."""
 
+from itertools import cycle, islice
+
 import torch
 
+from fastvideo_cli.attention.blocks import member_tiles
+from fastvideo_cli.attention.path import HEAD_GROUPS
 from fastvideo_cli.attention.schedule import Schedule
+from fastvideo_cli.attention.strategy import Windows, of_heads
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.parallel.deal import deal_in_order
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.run.job import Job
-from fastvideo_cli.settings.schema import Acceleration
-from tile_attn.backends import check_plan, choose_backend
+from fastvideo_cli.settings.schema import Acceleration, Settings
+from tile_attn.backends import WITHOUT_LSE, check_plan, choose_backend
 from tile_attn.plan import Plan
+from tile_attn.trials import DENSE_WORK, MIXED_WINDOWS, SPARSE_WORK, Work
 
 
-def pick_backend(settings: Acceleration, family: Family, device: torch.device, dtype: torch.dtype) -> str:
-    """On a GPU this runs the kernels' self-checks, so call it on the rank that will use the device."""
+def pick_backend(
+    settings: Acceleration, family: Family, device: torch.device, dtype: torch.dtype, work: Work | None = None
+) -> str:
+    """On a GPU this checks and times kernels, so call it on the rank that will use the device."""
     if family.linear_attention:
         return "linear"
-    if settings.attention_backend == "st-attn" and settings.window == "auto":
+    name = settings.attention_backend
+    if name == "st-attn" and settings.window == "auto":
         raise InputError("--attention-backend st-attn has a fixed list of windows, so it cannot serve --window auto.")
-    if settings.attention_backend == "st-attn" and settings.ring_degree > 1:
-        raise InputError("--attention-backend st-attn returns no log-sum-exp, which --ring-degree needs.")
+    if name in WITHOUT_LSE and settings.ring_degree > 1:
+        raise InputError(f"--attention-backend {name} returns no log-sum-exp, which --ring-degree needs.")
+    work = work or (DENSE_WORK if settings.attention == "dense" else SPARSE_WORK)
     try:
-        return choose_backend(settings.attention_backend, device, dtype, family.head_dim, settings.attention_precision)
+        return choose_backend(name, device, dtype, family.head_dim, settings.attention_precision, work)
     except ValueError as error:
         raise InputError(str(error)) from None
 
 
+def check_backend(settings: Settings, family: Family, device: torch.device) -> None:
+    """Refuse a named backend before any video is known. `auto` waits for one, to time the backends on it."""
+    if settings.attention_backend != "auto":
+        pick_backend(settings, family, device, DTYPES[settings.dtype])
+
+
 def backend_for(job: Job, family: Family, device: torch.device) -> str:
-    backend = pick_backend(job.settings, family, device, DTYPES[job.settings.dtype])
+    schedule = job.schedule(family)
+    text = job.settings.max_sequence_length if family.joint_attention else 0
+    backend = pick_backend(job.settings, family, device, DTYPES[job.settings.dtype], typical_work(schedule, text))
     if backend == "st-attn":
-        _check_windows(backend, job.schedule(family), job.settings.max_sequence_length if family.joint_attention else 0)
+        _check_windows(backend, schedule, text)
     return backend
+
+
+def typical_work(schedule: Schedule, text: int) -> Work:
+    """The kernel's launches in one sparse layer, with as many heads in each as the layout gives it."""
+    settings, tiling, windows = schedule.settings, schedule.tiling, _typical_windows(schedule)
+    ring, ulysses = settings.ring_degree, settings.sp_size // settings.ring_degree
+    rounds = HEAD_GROUPS if ulysses > 1 and ring == 1 else 1
+    launches = [heads for by_rank in deal_in_order(len(windows), ulysses, rounds).rounds for heads in by_rank if heads]
+    tiles = max(member_tiles(tiling, ring), key=len) if ring > 1 else None
+    text_keys = (text,) if text else ()
+    return tuple(Plan(tiling, of_heads(windows, heads), tiles, tiles, text, text_keys) for heads in launches)
+
+
+def _typical_windows(schedule: Schedule) -> Windows:
+    if schedule.settings.window == "auto" and any(map(schedule.renews, range(schedule.steps))):
+        return tuple(islice(cycle(MIXED_WINDOWS), schedule.heads))
+    rows = [schedule.windows(step, layer) for step in range(schedule.steps) for layer in range(schedule.layers)]
+    sparse = [row for row in rows if not Plan(schedule.tiling, row).dense] or rows
+    return sparse[len(sparse) // 2]
 
 
 def _check_windows(backend: str, schedule: Schedule, text: int) -> None:

@@ -17,8 +17,8 @@ from fastvideo_cli.run.guidance import GuidanceHalves
 from fastvideo_cli.run.job import Job
 from fastvideo_cli.run.journal import Journal, Replay
 from fastvideo_cli.run.offload import Offload
+from fastvideo_cli.run.prompt_keys import PromptKeys
 from fastvideo_cli.run.sampling import make_scheduler
-from fastvideo_cli.run.speedups import PromptKeys
 from fastvideo_cli.run.step_cache import StepCache
 from fastvideo_cli.settings.schema import Settings
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.parallel.devices import DTYPES, check_device, claim_device
+from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.parallel.mesh import join, require_launcher, world
-from fastvideo_cli.run.backend import pick_backend
+from fastvideo_cli.run.backend import check_backend
 from fastvideo_cli.run.engine import Engine
 from fastvideo_cli.run.model import Model
 from fastvideo_cli.run.resolve import resolve_machine
@@ -45,7 +45,7 @@ class VideoGenerator:
         self, device = cls(), claim_device(given["device"])
         model = self._model = Model.open(open_checkpoint(given["model_path"]), given)
         model.check_ranks_agree(world(device))
-        pick_backend(model.settings, model.family, device, DTYPES[model.settings.dtype])
+        check_backend(model.settings, model.family, device)
         model.fetch()
         world(device).collect(None)  # a slow download is waited for here, where waiting has no limit
         self._engine = Engine(model, join(device, model.settings))

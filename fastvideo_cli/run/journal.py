@@ -163,6 +163,8 @@ class Replay:
             return "fp16 overflows easily; try --dtype bf16."
         if settings and settings.attention_precision != "exact":
             return "8-bit attention is the likely cause; try --attention-precision exact."
+        if settings and settings.linear_precision != "exact":
+            return "8-bit matrix products are the likely cause; try --linear-precision exact."
         if settings and (settings.lora_path or settings.lora_path_2):
             return "A LoRA may be damaged or too strong; try a lower --lora-scale."
         return "The weights may be damaged, or --guidance-scale too high. `fastvideo doctor` checks the kernels."

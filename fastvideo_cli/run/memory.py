@@ -74,7 +74,9 @@ def _count_weights(family: Family, name: str) -> WeightCounts:
     if "_encoder" in name:
         return WeightCounts(empty_encoder(config).num_parameters())
     model = empty_model(config)
-    packable = [layer for block in family.blocks(model) for key, layer in block.named_modules() if takes_fp8(key, layer)]
+    packable = [
+        layer for block in family.blocks(model) for key, layer in block.named_modules() if takes_fp8(key, layer)
+    ]
     return WeightCounts(model.num_parameters(), sum(layer.weight.numel() for layer in packable))
 
 
@@ -99,7 +101,7 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
             sizes[name] = _count_weights(family, name).total * itemsize
         elif name.startswith("transformer"):
             total, packable = _count_weights(family, name)
-            packed = packable if settings.weight_dtype == "fp8" else 0
+            packed = packable if settings.weight_dtype == "fp8" or settings.linear_precision != "exact" else 0
             sizes[name] = (total - packed) * itemsize + packed
             for path in files.get(name.replace("transformer", "transformer_path"), ()):
                 if (size := path.stat().st_size) < 1.5 * packable:  # a quantised file is held as it is

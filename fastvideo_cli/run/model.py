@@ -19,6 +19,7 @@ from fastvideo_cli.settings.layers import LAYOUT, Layer, merge
 from fastvideo_cli.settings.schema import LOAD, Settings, having
 from fastvideo_cli.weights.build import Recipe
 from fastvideo_cli.weights.files import check_parts, download
+from fastvideo_cli.weights.quantized import check_products
 from fastvideo_cli.weights.recipes import FILE_SETTINGS, Files, locate, read_recipe, sources
 
 
@@ -34,6 +35,7 @@ class Model:
     def open(cls, checkpoint: Checkpoint, given: Layer, videos: int = 1, dry: bool = False) -> "Model":
         family = detect(checkpoint.configs, checkpoint.source)
         settings = resolve(resolve_layout(given, family), family)
+        check_products(settings.linear_precision, settings.device)
         found = {name: [locate(source, name, not dry) for source in sources(settings, name)] for name in FILE_SETTINGS}
         files = {name: [path for path in paths if path] for name, paths in found.items() if paths and all(paths)}
         free = settings.num_gpus > 1 and given.keys() & LAYOUT == {"num_gpus"}

@@ -10,9 +10,9 @@ from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, parts
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.parallel.mesh import Mesh
+from fastvideo_cli.run.fast_vae import speed_up_vae
 from fastvideo_cli.run.memory import part_dtype
 from fastvideo_cli.run.offload import Offload
-from fastvideo_cli.run.speedups import use_fast_convolutions
 from fastvideo_cli.run.vae_dtype import narrow_decoder
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import Recipe, build_transformer
@@ -41,7 +41,7 @@ def load_parts(
         else:
             loaded[name] = load_small_part(library, kind, folder)
     narrow_decoder(loaded["vae"], family, settings)
-    use_fast_convolutions(loaded["vae"])
+    speed_up_vae(loaded["vae"])
     return loaded
 
 

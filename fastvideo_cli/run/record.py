@@ -86,6 +86,7 @@ def approximations(settings: Settings, density: float, skipped: dict[str, list[i
         f"{settings.kv_exchange} keys": settings.kv_exchange != "fresh"
         and settings.warmup < settings.num_inference_steps,
         "fp8 weights": settings.weight_dtype == "fp8",
+        f"{settings.linear_precision} matrix products": settings.linear_precision != "exact",
     }
     return [text for text, applies in found.items() if applies]
 

@@ -53,9 +53,8 @@ def resolve_layout(given: Layer, family: Family) -> Layer:
     )
     if given.get("shard_weights") and layout.sp_size == 1:
         raise InputError("--shard-weights divides the weights among the ranks of --sp-size, and that is 1.")
-    for name, value in (("offload", "block"), ("weight_dtype", "fp8")):
-        if given.get("shard_weights") and given.get(name) == value:
-            raise InputError(f"--shard-weights cannot be combined with {flag(name)} {value}. Drop one of them.")
+    if given.get("shard_weights") and given.get("offload") == "block":
+        raise InputError("--shard-weights cannot be combined with --offload block. Drop one of them.")
     return given | layout._asdict()
 
 
@@ -76,6 +75,12 @@ def resolve_attention(given: Layer, family: Family) -> Layer:
             f"{family.name} has linear attention, so sliding tiles, backends and 8 bits do not apply. "
             f"Drop {flag(asked[0])} {given[asked[0]]}, and any window."
         )
+    if given.get("attention_backend") == "sage":
+        given = {"attention_precision": "int8"} | given
+        if given["attention_precision"] != "int8":
+            raise InputError(
+                f"--attention-backend sage computes in int8. Drop --attention-precision {given['attention_precision']}."
+            )
     if given.get("attention", "dense") == "dense":
         if unused := [flag(name) for name in SPARSE_ONLY if name in given]:
             raise InputError(f"{' and '.join(unused)} would do nothing with dense attention. Add --attention sta.")
@@ -138,6 +143,8 @@ def _resolve_sampling(given: Layer, family: Family) -> Layer:
 
 
 def _check_weights(given: Layer, family: Family) -> None:
+    if given.get("weight_dtype") == "fp8" and given.get("linear_precision") == "int8":
+        raise InputError("--linear-precision int8 holds the weights in int8, so drop --weight-dtype fp8.")
     for name in ("lora_path_2", "transformer_path_2"):
         if given.get(name) and "transformer_2" not in family.configs:
             raise InputError(f"{flag(name)} is for a second expert, and this model has one transformer.")

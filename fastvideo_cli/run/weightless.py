@@ -11,6 +11,7 @@ from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
 from fastvideo_cli.models.family import Configs, Family
 from fastvideo_cli.parallel.devices import DTYPES
+from fastvideo_cli.run.fast_vae import speed_up_vae
 from fastvideo_cli.run.job import Job, with_strategy
 from fastvideo_cli.run.memory import part_dtype
 from fastvideo_cli.run.pipeline import Parts, assemble
@@ -90,6 +91,7 @@ def weightless_parts(family: Family, settings: Settings) -> Parts:
     }
     parts["vae"] = torch.nn.Module.to(empty_model(vae), part_dtype("vae", family, settings))
     narrow_decoder(parts["vae"], family, settings)
+    speed_up_vae(parts["vae"])
     return parts
 
 

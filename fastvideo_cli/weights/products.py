@@ -5,12 +5,12 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 FP8 = torch.float8_e4m3fn
 FORMATS = {"int8": torch.int8, "fp8": FP8}
 ALIGNMENT = 16  # of a layer's two widths, which the GPU's 8-bit products need
 FEWEST_INT8_ROWS = 32  # `_int_mm` refuses 16 or fewer on a GPU
+CAPABILITIES = {"int8": (8, 0), "fp8": (8, 9)}  # the oldest GPUs that have each product
 SMALLEST_SCALE = 1e-12
 
 
@@ -29,15 +29,13 @@ def scaled_product(
     """`(x * x_scale) @ (weight * weight_scale).T + bias`, for x `[M, K]` and weight `[N, K]`."""
     # A CPU would not notice, and a GPU refuses anything else.
     assert x.is_contiguous() and weight.is_contiguous()
-    sums = int8_sums(x, weight) if x.dtype == torch.int8 else fp8_sums(x, weight, dtype)
-    out = sums * x_scale * weight_scale.T
-    return (out if bias is None else out + bias).to(dtype)
-
-
-def fp8_sums(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    one = x.new_ones((), dtype=torch.float32)
-    wide = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-    return torch._scaled_mm(x, weight.T, one, one, out_dtype=wide)
+    if x.dtype == torch.int8:
+        out = (int8_sums(x, weight) * x_scale).mul_(weight_scale.T)
+        return (out if bias is None else out.add_(bias)).to(dtype)
+    # With a scale per row, a GPU gives only bf16. That and the fast sum each add a tenth of fp8's own error.
+    bias = None if bias is None else bias.bfloat16()
+    out = torch._scaled_mm(x, weight.T, x_scale, weight_scale.T, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return out.to(dtype)
 
 
 @torch.library.custom_op("fastvideo::int8_sums", mutates_args=())

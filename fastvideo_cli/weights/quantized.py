@@ -3,8 +3,17 @@
 import torch
 from torch import Tensor, nn
 
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.parallel import devices
 from fastvideo_cli.weights.packed import Packed, PackedLinear
-from fastvideo_cli.weights.products import ALIGNMENT, FP8, largest_int8_weight, quantize_rows, scaled_product
+from fastvideo_cli.weights.products import (
+    ALIGNMENT,
+    CAPABILITIES,
+    FP8,
+    largest_int8_weight,
+    quantize_rows,
+    scaled_product,
+)
 
 
 class QuantizedLinear(PackedLinear):
@@ -16,6 +25,16 @@ class QuantizedLinear(PackedLinear):
         tokens, token_scale = quantize_rows(x.flatten(0, -2).contiguous(), self.weight.dtype)
         out = scaled_product(tokens, token_scale, self.weight, self.scale, self.bias, x.dtype)
         return out.unflatten(0, x.shape[:-1])
+
+
+def check_products(precision: str, device: str) -> None:
+    has, needs = devices.capability(device), CAPABILITIES.get(precision)
+    if has and needs and has < needs:
+        other = "int8" if has >= CAPABILITIES["int8"] else "exact"
+        raise InputError(
+            f"--linear-precision {precision} needs a GPU of compute capability {needs[0]}.{needs[1]} or later, and this "
+            f"one has {has[0]}.{has[1]}. Use --linear-precision {other}."
+        )
 
 
 def quantize_linear(layer: nn.Linear | PackedLinear, dtype: torch.dtype) -> nn.Module:

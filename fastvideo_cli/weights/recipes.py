@@ -54,10 +54,6 @@ def read_recipe(expert: str, checkpoint: Checkpoint, settings: Settings, files: 
     single = files.get(f"transformer_path{number}")
     weights = file_weights(single[0], names) if single else folder_weights(checkpoint.folder / expert)
     check_shapes(names.shapes, weights)
-    if settings.shard_weights and any(isinstance(value, Packed) for value in weights.open().values()):
-        raise InputError(
-            f"--shard-weights cannot divide the quantised {flag(f'transformer_path{number}')}. Drop one of them."
-        )
 
     if settings.compile and not devices.compiles_fp8(settings.device):
         stored = (value.data.dtype for value in weights.open().values() if isinstance(value, Packed))

@@ -1,7 +1,6 @@
-"""Exact savings outside attention."""
+"""Cross-attention's keys and values, which depend only on the prompt."""
 
 import inspect
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,21 +8,6 @@ from torch import Tensor, nn
 
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.models.family import Family
-
-
-def use_fast_convolutions(vae: nn.Module) -> None:
-    """On a CPU, torch judges a 3D convolution's size without its width, and gives most of a narrow VAE's to a
-    fallback that is ten times slower than oneDNN."""
-
-    def convolve(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.mkldnn_convolution(
-            x.contiguous(), weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups
-        )
-
-    for conv in vae.modules() if torch.backends.mkldnn.is_available() else ():
-        usual = isinstance(conv, nn.Conv3d) and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
-        if usual and conv.weight.is_cpu and conv.weight.dtype == torch.float32:
-            conv._conv_forward = partial(convolve, conv)  # type: ignore[arg-type, assignment]
 
 
 class Precomputed(nn.Module):
