@@ -32,6 +32,7 @@ GROUPS = {
     ],
     "memory": [{}, {"shard_weights": True}, {"offload": "model"}, {"offload": "block"}],
     "weights": [{}, {"weight_dtype": "fp8"}, {"transformer_path": "t.gguf"}],
+    "products": [{}, {"linear_precision": "int8"}, {"linear_precision": "fp8"}],
     "lora": [{}, {"lora_path": "l.safetensors"}],
     "sampling": [{}, {"guidance_scale": 1}, {"scheduler": "dmd", "timesteps": (1000, 900, 700, 300)}],
     "cache": [{}, {"cache_threshold": 0.3}],
@@ -42,8 +43,7 @@ INCIDENTAL = ("layout", "memory", "compile")
 # Pairs of settings that are refused, with the flag that the message must name.
 REFUSED = [
     ({"shard_weights": True}, {"cfg_parallel": True}),
-    ({"shard_weights": True}, {"weight_dtype": "fp8"}),
-    ({"shard_weights": True}, {"transformer_path": "t.gguf"}),
+    ({"weight_dtype": "fp8"}, {"linear_precision": "int8"}),
     ({"cfg_parallel": True}, {"guidance_scale": 1}),
 ]
 
@@ -91,7 +91,7 @@ def joined(row, without=()):
 
 def run_all(runs):
     compile = torch.compile
-    torch.compile = lambda forward: torch.compiler.reset() or compile(forward, backend="eager")
+    torch.compile = lambda forward, **_: torch.compiler.reset() or compile(forward, backend="eager")
     return [latents_of(VideoGenerator.from_pretrained(**settings)) for settings in runs]
 
 
@@ -102,7 +102,9 @@ def test_pairs_work_and_the_layout_does_not_change_the_video(base):
         settings = joined(row)
         rough = settings.keys() & {"attention_precision", "dtype", "kv_exchange"}
         expected = latents_of(VideoGenerator.from_pretrained(**base | joined(row, INCIDENTAL)))
-        assert error(result, expected) < (0.3 if rough else 1e-4), settings
+        # Another order of sums may round a value to its other 8-bit neighbour.
+        bound = 0.3 if rough else {"int8": 5e-3, "fp8": 3e-2}.get(settings.get("linear_precision"), 1e-4)
+        assert error(result, expected) < bound, settings
 
 
 def refusals(runs):

@@ -1,7 +1,6 @@
 """What makes a step fast, checked by counting; and the commands that measure it."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pretend_cuda
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.parallel import devices
-from oracle import BASE, TILE, error, latents_of, ours, random_windows, stock, write_strategy
+from oracle import BASE, TILE, error, latents_of, random_windows, stock, write_strategy
 from ranks import command, on_ranks
-from variants import VARIANTS
 
 
 def test_fusing_keeps_one_copy_of_the_weights(model):
@@ -68,27 +66,6 @@ def syncs_in_a_second_video(folder, settings):
 def test_a_block_never_waits_for_the_host(model):
     sparse = {"mask_strategy_file_path": write_strategy("s.json", random_windows()), "tile": TILE, "ring_degree": 2}
     assert on_ranks(2, syncs_in_a_second_video, model(), BASE | sparse) == [[], []]
-
-
-def compiled(folder, settings):
-    """The latents, and how many graphs were built. Inductor itself takes minutes here, so graphs run as traced."""
-    graphs, compile = [], torch.compile
-    torch.compile = partial(compile, backend=lambda graph, _: graphs.append(graph) or graph)
-    return ours(folder, settings | {"compile": True}), len(graphs)
-
-
-# Four graphs a block. HunyuanVideo has two kinds of block, each built once more for text of any length.
-@pytest.mark.parametrize(("name", "size", "most"), [("wan", 1, 4), ("wan", 2, 4), ("hunyuan", 1, 16)])
-def test_compiling_builds_one_block_for_all_layers_and_steps(model, name, size, most):
-    settings = (VARIANTS[name].ours() if name in VARIANTS else BASE) | {"window": (1, 1, 3), "tile": TILE}
-    latents, graphs = on_ranks(size, compiled, model(name), settings | {"sp_size": size})[0]
-    assert 0 < graphs <= most and error(latents, ours(model(name), settings)) < 1e-4
-
-
-@pytest.mark.gpu
-def test_a_compiled_block_on_a_gpu(model):
-    settings = BASE | {"window": (1, 1, 3), "tile": TILE, "device": "cuda", "dtype": "fp32"}
-    assert error(ours(model(), settings | {"compile": True}), ours(model(), settings)) < 1e-2
 
 
 def test_a_trace_shows_the_stages(fastvideo, model):

@@ -320,7 +320,6 @@ def test_a_small_host_gets_a_warning(model, monkeypatch, caplog):
         ({"transformer_path": "cut.gguf"}, "cut short"),
         ({"timesteps": "500,1000"}, "falling"),
         ({"timesteps": "1000,500", "flow_shift": 3}, "has no meaning"),
-        ({"sp_size": 2, "shard_weights": True, "weight_dtype": "fp8"}, "cannot be combined with --weight-dtype fp8"),
         ({"sp_size": 2, "shard_weights": True, "offload": "block"}, "cannot be combined with --offload block"),
     ],
 )

@@ -35,7 +35,8 @@ class HunyuanVideo(Family):
     def shard(self, transformer: Any, path: AttentionPath) -> None:
         def drop_padding(call: Call) -> None:
             # Nothing reads the padded text, so the blocks need not compute it. Lengths stand in for any mask.
-            call["encoder_hidden_states"] = call["encoder_hidden_states"][:, : max(1, *path.text_lengths)]
+            # Two rows stay, since the compiler would build a block of its own for one.
+            call["encoder_hidden_states"] = call["encoder_hidden_states"][:, : max(2, *path.text_lengths)]
 
         shard_rope(transformer.rope, path, dim=0)
         self.measure_text(transformer, path)

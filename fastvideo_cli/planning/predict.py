@@ -43,6 +43,9 @@ class Planner:
         self.family, self.profile = family, profile
         self.given = {"dtype": "fp32" if profile.cpu else "bf16"} | given | {"device": "cpu" if profile.cpu else "cuda"}
         self.settings = resolve(resolve_layout(self.given | self.layouts(self.given)[-1]._asdict(), family), family)
+        products = self.settings.linear_precision
+        if products != "exact" and not profile.cpu and not getattr(profile.rates, products):
+            raise InputError(f"{profile.name} has no {products} rate, so it cannot run --linear-precision {products}.")
         self.parts = weightless_parts(family, self.settings)
         vae = self.parts["vae"]
         # The layouts share these.

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 
-from tile_attn import flash, st_attn
+from tile_attn import flash_sparse, st_attn
 from tile_attn.backends import attend, backend_status, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.optional import Broken
@@ -89,11 +89,12 @@ def test_offsets_past_32_bits():
     assert relative_error(attend(q, k, v, plan, "triton")[:, -400:, -1:], wanted[:, -400:]) < 1e-2
 
 
-def test_the_block_sparse_kernel_of_flash_4():
-    if not flash.block_sparse_fits(WHOLE, torch.cuda.get_device_capability(GPU)):
+@pytest.mark.parametrize("plan", [WHOLE, RAGGED, replace(WHOLE, text_queries=200, text_keys=(200, 9))])
+def test_the_block_sparse_kernel_of_flash_4(plan):
+    if not flash_sparse.fits(WHOLE, torch.cuda.get_device_capability(GPU)):
         pytest.skip("needs flash-attn 4 on Hopper")
-    problem = *inputs(WHOLE, 128, torch.bfloat16, GPU), WHOLE
-    assert_matches(flash.block_sparse(*problem, True), expected(*problem), 2e-2)
+    problem = *inputs(plan, 128, torch.bfloat16, GPU), plan
+    assert_matches(flash_sparse.attend(*problem, True), expected(*problem), 2e-2)
 
 
 @pytest.mark.parametrize(("grid", "text"), [*((grid, 0) for grid in st_attn.WINDOWS), (st_attn.TEXT_GRID, 77)])
