@@ -36,7 +36,7 @@ class FlatWeights(HostWeights):
     """A block's weights, of any dtypes, moved into one buffer of bytes so that one copy uploads them all."""
 
     def __init__(self, block: nn.Module, memory: SharedMemory) -> None:
-        self.weights = weights_of(block)
+        super().__init__(weights_of(block))
         self.offsets = []
         size = 0
         for weight in self.weights:
