@@ -13,6 +13,9 @@ aten = torch.ops.aten
 CPU = torch.device("cpu")
 META = torch.device("meta")
 LARGEST_KNOWN = 4096  # values
+SMALLEST_TABLE = 1 << 17
+# Given only tables, these return one that is left unfilled.
+COSTLY_ON_HOST = {aten.clone.default, aten.cat.default, aten.cos.default, aten.sin.default}
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,7 @@ def run_on_shapes(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs | {"device": CPU})
     inputs = tensors_in((*args, *kwargs.values()))
     if not any(x.is_meta for x in inputs):
-        result = op(*args, **kwargs)
-        small = all(x.ndim <= 2 and x.numel() <= LARGEST_KNOWN for x in tensors_in(result))
-        if small and kwargs.get("device") == META:
-            return op(*args, **kwargs | {"device": CPU})
-        return result
+        return _run_on_host(op, args, kwargs, inputs)
     if op is aten._local_scalar_dense.default:
         return True  # all that stock code asks of a large tensor is whether an absent image is all zeros
     if op is aten.index.Tensor:  # a mask's values decide the result's shape
@@ -68,6 +67,22 @@ def run_on_shapes(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
     if op.is_view or op._schema.is_mutable:
         return op(*args, **kwargs)
     return _run_once(op, args, kwargs)
+
+
+def _run_on_host(op: OpOverload, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+    if op in COSTLY_ON_HOST and all(map(_is_table, inputs)):
+        shape_args = tree_map_only(Tensor, lambda x: TensorSpec.of(x).empty(), args)
+        return torch.empty_like(_run_once(op, shape_args, kwargs), device=CPU)
+    result = op(*args, **kwargs)
+    small = all(x.ndim <= 2 and x.numel() <= LARGEST_KNOWN for x in tensors_in(result))
+    if small and kwargs.get("device") == META:
+        return op(*args, **kwargs | {"device": CPU})
+    return result
+
+
+def _is_table(x: Tensor) -> bool:
+    """Like RoPE's and attention masks, which grow from small tensors, and whose values nothing reads."""
+    return x.numel() >= SMALLEST_TABLE and (x.is_floating_point() or x.dtype == torch.bool)
 
 
 def _run_once(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
