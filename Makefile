@@ -3,6 +3,8 @@ BIN := $(VENV)/bin
 PYTHON ?= python3
 # The torch release that the project is tested on. Any from 2.11 on works: make demo TORCH=torch
 TORCH ?= torch==2.13.0
+# The Triton that its CUDA build requires. Beside a CPU build, pip would take the newest.
+TRITON ?= $(if $(filter torch==2.13.0,$(TORCH)),triton==3.7.1,triton)
 
 .PHONY: demo test test-gpu bench-gpu lint install
 
@@ -25,7 +27,7 @@ lint: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet '$(TORCH)' '$(TRITON)' --editable '.[dev]'
 	touch $@

@@ -1,9 +1,13 @@
 #!/usr/bin/env bash
-# Every one-GPU row of docs/performance.md. `make bench-gpu` runs it.
+# The one-GPU attention and step rows of docs/performance.md. `make bench-gpu` runs it.
 set -euo pipefail
-attention() { fastvideo bench attention --device cuda --dtype bf16 --window 3,3,3 "$@"; echo; }
+attention() { fastvideo bench attention --device cuda --window 3,3,3 --repeats 5 "$@"; echo; }
+step() { fastvideo bench step --device cuda --config wan2.1-t2v-14b --height 480 --width 832 --guidance-scale 1 --repeats 2 "$@"; echo; }
+ours=(--backend triton --backend flash --backend sdpa)
 
-attention --grid 30,48,80 --heads 24 --precision exact --precision int8 --precision fp8
-attention --grid 36,48,48 --heads 48 --backend triton --backend sdpa --backend flash --backend st-attn
-attention --grid 21,45,80 --heads 40 --backend triton --backend sdpa --backend flash
-fastvideo bench step --device cuda --config wan2.1-t2v-14b-sta --layers 4
+attention --grid 30,48,80 --heads 24
+attention --grid 30,48,80 --heads 24 --backend triton --precision exact --precision int8 --precision fp8
+attention --grid 36,48,48 --heads 48 "${ours[@]}"
+attention --grid 21,45,80 --heads 40 "${ours[@]}"
+step --compile
+step --compile --linear-precision fp8 --attention-precision fp8

@@ -11,12 +11,11 @@ from torch._dynamo.utils import counters
 from fastvideo_cli import VideoGenerator, cli
 from oracle import BASE, TILE, error, latents_of, ours
 from ranks import on_ranks
-from variants import VARIANTS
+from variants import FAMILIES, VARIANTS
 
 SLIDING = {"window": (1, 1, 3), "tile": TILE, "dense_steps": 1}
 VIDEOS = [{}, {"prompt": "a cat", "negative_prompt": "", "seed": 3}]
-# HunyuanVideo has two kinds of block. On several ranks, SANA's is cut where its frames are exchanged.
-GRAPHS = {"wan-i2v": 1, "wan-ti2v-image": 1, "cog-1.5-i2v": 1, "hunyuan": 2, "hunyuan-1.5": 1, "ltx-image": 1, "sana": 1}
+KINDS_OF_BLOCK = {"hunyuan": 2}
 
 
 def compiled(folder, settings, inductor=True):
@@ -36,19 +35,20 @@ def settings_of(name):
     return VARIANTS[name].ours() | ({} if name == "sana" else SLIDING)
 
 
-@pytest.mark.parametrize("name", [name for name in GRAPHS if name != "wan-ti2v-image"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "wan-ti2v-image"])
 def test_inductor_builds_each_family_once_on_two_ranks(model, name):
     folder, settings = model(VARIANTS[name].model), settings_of(name)
     results = on_ranks(2, compiled, folder, settings | {"sp_size": 2})
     assert max(map(error, results[0][0], ours(folder, settings, *VIDEOS))) < 1e-4
     for _, (first, second) in results:
-        assert second == 0 and (first == GRAPHS[name] or name == "sana")
+        # SANA's block is cut where its frames are exchanged.
+        assert second == 0 and (first == KINDS_OF_BLOCK.get(name, 1) or name == "sana")
 
 
 @pytest.mark.parametrize("name", ["wan-experts-i2v", "wan-ti2v-image", "hunyuan", "sana"])
 def test_one_rank_traces_one_graph_for_all_layers_steps_branches_and_prompts(model, name):
     work = partial(compiled, inductor=False)
-    assert on_ranks(1, work, model(VARIANTS[name].model), settings_of(name))[0][1] == [GRAPHS.get(name, 1), 0]
+    assert on_ranks(1, work, model(VARIANTS[name].model), settings_of(name))[0][1] == [KINDS_OF_BLOCK.get(name, 1), 0]
 
 
 def test_inductor_builds_int8_products_on_one_rank(model):
@@ -73,5 +73,5 @@ def test_a_compiled_block_on_a_gpu(model, name):
     folder, settings = model(VARIANTS[name].model), settings_of(name) | {"device": "cuda", "dtype": "fp32"}
     torch.compiler.reset()
     latents, graphs = compiled(folder, settings)
-    assert graphs == [GRAPHS[name], 0]
+    assert graphs == [KINDS_OF_BLOCK.get(name, 1), 0]
     assert max(map(error, latents, ours(folder, settings, *VIDEOS))) < 1e-2

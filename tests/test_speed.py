@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pretend_cuda
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.bench.meter import in_span, operator_seconds
 from fastvideo_cli.parallel import devices
+from fastvideo_cli.run import backend
 from oracle import BASE, TILE, error, latents_of, random_windows, stock, write_strategy
 from ranks import command, on_ranks
 
@@ -96,8 +98,45 @@ def test_bench_attention_checks_and_times_each_backend(fastvideo):
 def test_bench_step_splits_the_time(fastvideo, model, name):
     size = {"height": 64, "width": 64, "num_frames": 9, "layers": 1, "repeats": 2}
     step = json.loads(fastvideo("bench", "step", model_path=model(name), **size, json=True).stdout)
-    assert sum(step["split"].values()) == pytest.approx(step["seconds"])
-    assert step["split"]["linear"] > 0 and step["stock_seconds"] > 0 and step["layers"] == 1
+    assert step["split"]["linear"] > 0 < step["stock_split"]["linear"] and step["layers"] == 1
+    assert step["split"]["rest"] > 0 < step["stock_split"]["rest"]
+
+
+def test_each_operator_counts_once_and_in_its_part():
+    x = torch.randn(1, 1, 8, 8)
+    with torch.profiler.profile() as profile:
+        in_span("attention", lambda: x @ x)()
+        torch.nn.functional.scaled_dot_product_attention(x, x, x)
+        torch.mm(x[0, 0], x[0, 0]).tanh()
+    outermost = {event.name: event.cpu_time_total / 1e6 for event in profile.events() if not event.cpu_parent}
+    attention = outermost["attention"] + outermost["aten::scaled_dot_product_attention"]
+    wanted = {"attention": attention, "linear": outermost["aten::mm"], "sending": 0, "waiting": 0}
+    assert operator_seconds(profile.events(), x.device) == pytest.approx(wanted)
+
+
+def timed_work(fastvideo, monkeypatch, **settings):
+    seen = []
+    monkeypatch.setattr(backend, "choose_backend", lambda *arguments: seen.append(arguments[-1]) or "sdpa")
+    fastvideo("generate", prompt="a fox", **settings, dry_run=True)
+    return seen[0]
+
+
+def test_backends_are_timed_on_the_jobs_grid_text_heads_and_windows(fastvideo, monkeypatch):
+    work = timed_work(fastvideo, monkeypatch, config="hunyuan-sta", sp_size=8)
+    assert {(plan.tiling.grid, plan.text_keys, len(plan.windows)) for plan in work} == {((30, 48, 80), (256,), 1)}
+    assert len(work) == 24 and len({plan.windows for plan in work}) > 1
+
+    (plan,) = timed_work(fastvideo, monkeypatch, config="wan2.1-t2v-1.3b", window="1,3,5", ring_degree=2)
+    assert plan.windows == ((1, 3, 5),) * 12 and plan.video_queries == pytest.approx(21 * 30 * 52 / 2, rel=0.05)
+    assert all(plan.dense for plan in timed_work(fastvideo, monkeypatch, config="wan2.1-t2v-1.3b"))
+
+
+def test_sage_implies_int8_and_avoids_a_ring(fastvideo):
+    settings = {"config": "wan2.1-t2v-1.3b", "prompt": "a fox", "attention_backend": "sage", "dry_run": True}
+    resolved = json.loads(fastvideo("generate", **settings, device="cuda:64", num_gpus=16).stdout)
+    assert (resolved["attention_precision"], resolved["ring_degree"]) == ("int8", 1)
+    assert "computes in int8" in fastvideo("generate", **settings, attention_precision="fp8", status=2).stderr
+    assert "--ring-degree" in fastvideo("generate", **settings, ring_degree=2, status=2).stderr
 
 
 def test_bench_step_counts_the_bytes_of_a_ring(model, capfd):

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from fastvideo_cli.cli.flags import Configs, command
+from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.settings.layers import Layer
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import gather
@@ -21,6 +22,7 @@ def generate(
     """Make a video. Try: fastvideo generate --config demo"""
     given = gather(config or (), flags)
 
-    from fastvideo_cli.cli import running
+    with importing("torch"):
+        from fastvideo_cli.cli import running
 
     raise typer.Exit(running.dry_run(given) if dry_run else running.start(given))

@@ -1,12 +1,9 @@
 """`fastvideo plan` and `fastvideo calibrate`."""
 
-import gc
 import json
 import os
 import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +12,7 @@ import typer
 
 from fastvideo_cli.cli.console import gigabytes, plain, print_table, say
 from fastvideo_cli.cli.flags import AsJson, Configs, command
+from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.settings.layers import LAYOUT, Layer, fixed_window
 from fastvideo_cli.settings.schema import REPEATS, Settings, having
@@ -50,7 +48,9 @@ def plan(
 
     for name in (name for name in ASSUMED if given.get(name, "auto") not in ("auto", 0)):
         notice(ASSUMED[name])
-    with _quick_imports():
+    if "torch" not in sys.modules:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the few real tensors are small, and threads only wait on them
+    with importing("torch"):
         from fastvideo_cli.planning.predict import Planner
         from fastvideo_cli.run.weightless import describe
 
@@ -92,22 +92,6 @@ def plan(
     if not profile.cpu and int(best.flags[1]) > profile.gpus_per_node:
         print("\nThat takes several nodes, so start it with scripts/torchrun_nodes.sh.")
     print(f"\n{plain(line or '')}")
-
-
-@contextmanager
-def _quick_imports() -> Iterator[None]:
-    """Set the process up for planning, unless the command is a guest in one that uses torch already."""
-    if "torch" in sys.modules:
-        yield
-        return
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the few real tensors are small, and threads only wait on them
-    # torch and diffusers make a great many lasting objects, which the collector would search again and again.
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _as_flags(layer: Layer) -> list[str]:

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.cli.console import say, summarise
+from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.messages import InputError, RunError, explain, log, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, open_checkpoint, shipped_checkpoint
@@ -26,6 +27,7 @@ from fastvideo_cli.run.resolve import resolve_machine
 from fastvideo_cli.settings.layers import NOT_SETTINGS, Layer
 from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
 from fastvideo_cli.settings.schema import Batch
+from fastvideo_cli.weights.files import part_class
 
 
 def dry_run(given: Layer) -> int:
@@ -99,7 +101,9 @@ def _serve(model: Model, checked: batch.Checked | None, single: bool) -> int:
         backend_for(job, model.family, mesh.device)
     if checked is None:
         check_backend(settings, model.family, mesh.device)
-    _silence_loading_bars()
+    with importing("diffusers"):
+        _silence_loading_bars()
+        part_class("diffusers", model.family.pipelines[0])  # which brings in the models
     engine, tally = Engine(model, mesh), Counter[int]()
     rows = checked.pending if checked else batch.expand(stream_rows(), model)
     if checked is None and mesh.everyone.rank == 0:

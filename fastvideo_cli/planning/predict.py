@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from fastvideo_cli.messages import InputError, flag
+from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.layout import Layout, count_ranks, layouts, matching
 from fastvideo_cli.planning.denoising import Denoising, trace_denoising
@@ -44,8 +44,8 @@ class Planner:
         self.given = {"dtype": "fp32" if profile.cpu else "bf16"} | given | {"device": "cpu" if profile.cpu else "cuda"}
         self.settings = resolve(resolve_layout(self.given | self.layouts(self.given)[-1]._asdict(), family), family)
         products = self.settings.linear_precision
-        if products != "exact" and not profile.cpu and not getattr(profile.rates, products):
-            raise InputError(f"{profile.name} has no {products} rate, so it cannot run --linear-precision {products}.")
+        if products != "exact" and not profile.cpu and profile.rates.of(products) <= profile.rates.of("bf16"):
+            notice(f"{profile.name} has no faster {products} rate. A GPU without that product refuses the option.")
         self.parts = weightless_parts(family, self.settings)
         vae = self.parts["vae"]
         # The layouts share these.

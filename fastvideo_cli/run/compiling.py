@@ -6,6 +6,7 @@ windows or its ranks.
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from math import e, log2, pi, sqrt
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from fastvideo_cli.models.hooks import Call, before
 
 # Without it, Inductor chooses its reductions by timing, and the bits would differ between runs.
 INDUCTOR_OPTIONS: dict[str, Any] = {"deterministic": True}
+GELU_EXPONENT = -2 * sqrt(2 / pi) * log2(e)
 
 _running: ContextVar[tuple[AttentionPath, nn.Module]] = ContextVar("the path and attention module of the block")
 
@@ -53,9 +55,27 @@ def compile_blocks(transformer: nn.Module, family: Family, path: AttentionPath) 
     for block in family.blocks(transformer):
         attn = getattr(block, family.self_attention)
         attn.set_processor(processor)
+        _use_cheap_gelu(block)
         block.forward = _on_path(torch.compile(block.forward, options=INDUCTOR_OPTIONS), path, attn)
         if family.joint_attention:
             before(block, _uniform_inputs)
+
+
+def _use_cheap_gelu(block: nn.Module) -> None:
+    from diffusers.models.activations import GELU
+
+    for module in block.modules():
+        if isinstance(module, GELU) and module.approximate == "tanh":
+            module.gelu = _tanh_gelu
+        elif isinstance(module, nn.GELU) and module.approximate == "tanh":
+            module.forward = _tanh_gelu  # type: ignore[assignment]
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    """The same function by (1 + tanh u) / 2 = 1 / (1 + exp(-2u)). tanh itself takes longer than the memory traffic."""
+    wide = x.float()
+    exponent = wide * (1 + 0.044715 * wide * wide) * GELU_EXPONENT
+    return (wide * (1 + exponent.exp2()).reciprocal()).to(x.dtype)
 
 
 def _on_path(forward: Callable[..., Any], path: AttentionPath, attn: nn.Module) -> Callable[..., Any]:

@@ -1,13 +1,13 @@
 """Weight files: fetch them, check them, and read them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
@@ -79,9 +79,26 @@ def part_class(library: str, name: str) -> Any:
         raise InputError(f"The model needs {name}, which this version of {library} lacks.") from None
 
 
+class MappedFiles(Mapping[str, Tensor]):
+    """The tensors of several safetensors files. The loader opens them anew for each block, so that the pages that it
+    has read are released, and making all of a model's tensors each time would take seconds."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        files = [safe_open(path, "pt") for path in paths]
+        self.file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118  It is no dict.
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.file_of[name].get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.file_of)
+
+    def __len__(self) -> int:
+        return len(self.file_of)
+
+
 def folder_weights(folder: Path) -> Weights:
-    files = weight_files(folder)
-    return Weights(str(folder), lambda: {name: x for path in files for name, x in load_file(path).items()})
+    return Weights(str(folder), partial(MappedFiles, weight_files(folder)))
 
 
 def load_model(library: str, name: str, folder: Path, dtype: torch.dtype, device: torch.device) -> Any:

@@ -67,7 +67,7 @@ def _sums_shape(x: Tensor, weight: Tensor) -> Tensor:
 @cache
 def largest_int8_weight(device: torch.device) -> int:
     """A CPU without VNNI adds pairs of products in 16 bits, which overflow unless weights keep to 7."""
-    if device.type != "cpu":
+    if device.type == "meta":
         return 127
-    extreme = torch.full((ALIGNMENT, 64), 127, dtype=torch.int8)
+    extreme = torch.full((ALIGNMENT, 64), 127, dtype=torch.int8, device=device)
     return 127 if int8_sums(extreme, extreme)[0, 0] == 64 * 127 * 127 else 63

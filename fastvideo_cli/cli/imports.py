@@ -1,0 +1,23 @@
+"""Importing the large libraries, which is most of a command's start-up."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def importing(package: str) -> Iterator[None]:
+    """Pause the garbage collector, which would search the package's many lasting objects again and again.
+
+    It does nothing where the package is there already, as when the command is a guest in another program.
+    """
+    if package in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
