@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from fastvideo_cli.planning.profile import load_profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Tracer
+from fastvideo_cli.weights.products import int8_sums
 
 SIZE = 8192
 
@@ -23,7 +24,7 @@ def fp8_product(x, weight):
     [
         (torch.bfloat16, torch.mm, 165.2e12),
         (torch.float8_e4m3fn, fp8_product, 330.3e12),
-        (torch.int8, torch._int_mm, 660.6e12),
+        (torch.int8, lambda x, transposed: int8_sums(x, transposed.T), 660.6e12),
     ],
 )
 def test_a_product_runs_at_the_rate_of_its_operands(dtype, product, peak):

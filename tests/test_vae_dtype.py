@@ -1,6 +1,5 @@
 """`--vae-dtype`, against stock diffusers with its VAE cast by hand."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -35,9 +34,10 @@ def test_wan_encodes_an_image_in_fp32_and_decodes_in_the_narrow_dtype(model, fra
 
     mean, std = (torch.tensor(pipe.vae.config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     with torch.no_grad():
-        video = pipe.vae.to(dtype).decode((latents * std + mean).to(dtype)).sample
-    expected = (video[0].float().permute(1, 2, 3, 0) + 1) * 127.5
-    assert np.array_equal(frames[0], expected.round().numpy())
+        videos = [pipe.vae.to(kind).decode((latents * std + mean).to(kind)).sample for kind in (torch.float32, dtype)]
+    exact, stocks = (((video[0].float().permute(1, 2, 3, 0) + 1) * 127.5).round() for video in videos)
+    # Our norm rounds less often than stock's, so the bits differ. The error must be no larger.
+    assert 0 < error(torch.from_numpy(frames[0]), exact) <= 1.1 * error(stocks, exact)
 
     family, settings = generator._model.family, generator._model.settings
     loaded = list(generator._engine.parts["vae"].parameters())

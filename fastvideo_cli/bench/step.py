@@ -1,12 +1,15 @@
 """Time a denoising step at a model's real width, on random weights, beside stock diffusers."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.clock import Clock
+from fastvideo_cli.attention.path import AttentionPath
 from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.bench.meter import Meter, StepTime, in_span
 from fastvideo_cli.models.family import Family
@@ -59,25 +62,30 @@ def time_stock(family: Family, job: Job, device: torch.device) -> StepTime:
     return meter.result()
 
 
-@torch.no_grad()
-def time_ours(family: Family, job: Job, mesh: Mesh) -> dict[str, Any]:
+def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[AttentionPath, Callable[[], Tensor]]:
+    """Our denoiser on random weights: its attention path, and a function that runs the job."""
     settings, device = job.settings, mesh.device
-    meter = Meter(device, settings.num_inference_steps)
     torch.manual_seed(0)
     weights = made_up_weights(family, lambda like: _random(like, device))
     transformer = build_transformer(Recipe(family.config, weights), family, settings, mesh, device)
     denoiser = Denoiser([transformer], family, settings, mesh, Offload("none", settings, device))
-    path = denoiser.path
-    path.attend = in_span("attention", path.attend)
-    path.clock.on_step.append(meter.end_step)
     pipe = weightless_pipeline(weightless_parts(family, settings), transformer, family, job, device)
     backend, embeddings = backend_for(job, family, device), blank_embeddings(family, settings, device)
+    return denoiser.path, partial(denoiser.run, pipe, job, embeddings, backend, devices.free_memory(device))
+
+
+@torch.no_grad()
+def time_ours(family: Family, job: Job, mesh: Mesh) -> dict[str, Any]:
+    path, run = random_model(family, job, mesh)
+    meter = Meter(mesh.device, job.settings.num_inference_steps)
+    path.attend = in_span("attention", path.attend)
+    path.clock.on_step.append(meter.end_step)
     mesh.control.collect(None)
     with meter.exchanges():
         meter.begin()
-        denoiser.run(pipe, job, embeddings, backend, devices.free_memory(device))
+        run()
     return meter.result()._asdict() | {
         "bytes_received": max(mesh.control.collect(meter.received)),
-        "backend": backend,
+        "backend": path.backend,
         "density": path.schedule.density(),
     }

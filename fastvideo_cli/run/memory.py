@@ -21,6 +21,7 @@ USABLE = 0.85  # of free memory; the rest is left for the allocator and the libr
 # A block's peak, in rows of the model's width per token, as traced by `fastvideo plan`.
 ROWS_PER_TOKEN = 12
 ROWS_PER_TOKEN_WITH_TIMESTEPS = 42
+ROWS_FOR_ROUNDING = 10  # more, for the fp32 temporaries of 8-bit products that are not compiled
 ENCODING_BYTES_PER_PIXEL = 14_000  # Wan's VAE, in fp32
 
 
@@ -109,6 +110,8 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     share = settings.sp_size if settings.shard_weights else 1
     batch = 2 if settings.guided and family.batches_guidance and not settings.cfg_parallel else 1
     rows = ROWS_PER_TOKEN_WITH_TIMESTEPS if family.timestep_per_token else ROWS_PER_TOKEN
+    if settings.linear_precision != "exact" and not settings.compile:
+        rows += ROWS_FOR_ROUNDING
     row = family.heads * family.head_dim * DTYPES[settings.dtype].itemsize
     return Footprint(
         experts=tuple(size // share for name, size in sizes.items() if name.startswith("transformer")),

@@ -2,7 +2,8 @@
 
     python scripts/benchmarks/full_size.py models/Wan2.1-T2V-1.3B-Diffusers --device cuda --ranks 1 2
 
-Ours come from the command, which leaves its videos in outputs/full-size/.
+Ours come from the command, which leaves its videos in outputs/full-size/. It makes 5 frames in 2 steps; other flags,
+such as --num-frames or --guidance-scale, are passed on to it.
 """
 
 import argparse
@@ -21,15 +22,15 @@ OUTPUTS = Path("outputs/full-size")
 ARGUMENTS = ("prompt", "negative_prompt", "height", "width", "num_frames", "num_inference_steps", "guidance_scale")
 
 
-def ours(folder: str, device: str, ranks: int, frames: int, steps: int) -> tuple[torch.Tensor, dict[str, Any]]:
+def ours(folder: str, device: str, ranks: int, sampling: list[str]) -> tuple[torch.Tensor, dict[str, Any]]:
     """The latents, and the settings that the command chose."""
     video = OUTPUTS / f"{device}-{ranks}.mp4"
     latents = video.with_suffix(".safetensors")
-    flags = {"model-path": folder, "prompt": "A fox runs through fresh snow", "num-frames": frames, "dtype": "bf16"}
-    flags |= {"num-inference-steps": steps, "device": device, "sp-size": ranks}
+    flags = {"model-path": folder, "prompt": "A fox runs through fresh snow", "dtype": "bf16"}
+    flags |= {"device": device, "sp-size": ranks}
     flags |= {"output-path": video, "save-latents": latents}
     words = [f"--{name}={value}" for name, value in flags.items()]
-    subprocess.run(["fastvideo", "generate", "--overwrite", *words], check=True)
+    subprocess.run(["fastvideo", "generate", "--overwrite", *words, *sampling], check=True)
     return load_file(latents)["latents"], json.loads(video.with_suffix(".json").read_text())["settings"]
 
 
@@ -47,13 +48,13 @@ def main() -> None:
     parser.add_argument("folder")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1])
-    parser.add_argument("--frames", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=2)
-    options = parser.parse_args()
+    options, sampling = parser.parse_known_args()
     latents = {}
     for ranks in options.ranks:
         name = f"ours in bf16, on {ranks} rank(s)"
-        latents[name], settings = ours(options.folder, options.device, ranks, options.frames, options.steps)
+        latents[name], settings = ours(
+            options.folder, options.device, ranks, ["--num-frames=5", "--num-inference-steps=2", *sampling]
+        )
     latents["stock in bf16"] = stock(options.folder, options.device, torch.bfloat16, settings)
     wanted = stock(options.folder, options.device, torch.float32, settings)
     for name, result in latents.items():

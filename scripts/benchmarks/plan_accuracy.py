@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from memory import CPU, peak_of
 
-from fastvideo_cli.bench.step import time_ours, typical_steps
+from fastvideo_cli.bench.step import random_model, time_ours, typical_steps
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.planning.predict import Planner
 from fastvideo_cli.planning.profile import load_profile
@@ -31,7 +31,7 @@ def compare(preset: str, settings: dict[str, Any]) -> None:
     job = blank_job(merge(given), family)
     predicted = Planner(family, load_profile(sys.argv[1]), given).predict_all()[0].denoising
     seconds = time_ours(family, typical_steps(job, 1, 2), Mesh(CPU))["seconds"]
-    peak = peak_of(lambda: time_ours(family, job, Mesh(CPU)))
+    peak = peak_of(lambda: random_model(family, job, Mesh(CPU))[1]())
     held = predicted["activation_bytes"] + predicted["weight_bytes"]
     print(
         f"{preset} {job.settings.attention}: {predicted['seconds']:.2f} s predicted, {seconds:.2f} s measured "

@@ -1,6 +1,6 @@
 """PSNR of 8-bit matrix products against exact ones, with dense attention, on the demo model.
 
-    python scripts/benchmarks/products.py
+python scripts/benchmarks/products.py
 """
 
 from quality import DEMO_PROMPTS, psnr, run

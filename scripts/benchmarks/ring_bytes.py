@@ -22,7 +22,7 @@ TILING = Tiling((30, 48, 80), (6, 8, 8))
 
 def count(published: Counter[Triple]) -> int:
     """Heads travel apart, so a strategy's bytes are those of its windows, each weighted by its heads."""
-    ring, meter, received = world(cpu := torch.device("cpu")), Meter(cpu), {}
+    ring, meter, received = world(cpu := torch.device("cpu")), Meter(cpu, steps=1), {}
     keys = torch.zeros(1, count_tokens(TILING, member_tiles(TILING, ring.size)[ring.rank]), 1, 1)
     for window in sorted({TILING.tiles, (3, 3, 3), *published}):
         meter.begin()
