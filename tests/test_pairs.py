@@ -11,6 +11,7 @@ from fastvideo_cli.messages import InputError, flag
 from fastvideo_cli.run import engine
 from oracle import error, latents_of, random_windows, stock_pipeline, write_strategy
 from ranks import on_ranks
+from test_products import MOST_ERROR
 from test_weights import write_lora, write_single_file
 from variants import VARIANTS
 
@@ -102,8 +103,8 @@ def test_pairs_work_and_the_layout_does_not_change_the_video(base):
         settings = joined(row)
         rough = settings.keys() & {"attention_precision", "dtype", "kv_exchange"}
         expected = latents_of(VideoGenerator.from_pretrained(**base | joined(row, INCIDENTAL)))
-        # Another order of sums may round a value to its other 8-bit neighbour.
-        bound = 0.3 if rough else {"int8": 5e-3, "fp8": 3e-2}.get(settings.get("linear_precision"), 1e-4)
+        # Another order of sums may round a value to its other 8-bit neighbour, and the steps spread that.
+        bound = 0.3 if rough else MOST_ERROR.get(settings.get("linear_precision"), 1e-4)
         assert error(result, expected) < bound, settings
 
 

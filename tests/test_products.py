@@ -100,19 +100,20 @@ def test_a_quantised_file_with_a_lora(model, precision, kind):
     assert error(result, call(pipe, **SMALL)) < min(MOST_ERROR[precision], error(result, without) / 2)
 
 
-def in_each_layout(folder, settings, layouts):
-    results = [ours(folder, settings | layout) for layout in layouts]
-    return [*results, pretend_cuda.on_pretend_gpu(folder, settings | {"sp_size": 2, "offload": "block"})]
+def sharded_and_offloaded(folder, settings):
+    on_cpu = [ours(folder, settings | {"shard_weights": shard}) for shard in (False, True)]
+    pretend_cuda.install()
+    on_gpu = [
+        ours(folder, settings | {"device": "cuda", "dtype": "fp32", "offload": mode}) for mode in ("none", "block")
+    ]
+    return on_cpu, on_gpu
 
 
 @each_precision
-def test_layouts_sharding_and_offloading_give_one_ranks_video(model, precision):
-    settings = BASE | SMALL | {"linear_precision": precision}
-    layouts = [{"sp_size": 2}, {"sp_size": 2, "shard_weights": True}, {"cfg_parallel": True}]
-    alone = ours(model(), settings)
-    results = on_ranks(2, in_each_layout, model(), settings, layouts)[0]
-    # Another order of sums may round a value to its other 8-bit neighbour.
-    assert max(error(result, alone) for result in results) < MOST_ERROR[precision] / 20
+def test_sharding_and_offloading_change_nothing(model, precision):
+    settings = BASE | SMALL | {"linear_precision": precision, "sp_size": 2}
+    for plain, moved in on_ranks(2, sharded_and_offloaded, model(), settings)[0]:
+        assert torch.equal(plain, moved) and error(plain, stock(model(), **SMALL)) < MOST_ERROR[precision]
 
 
 @pytest.mark.parametrize(("precision", "capability", "advice"), [("fp8", (8, 0), "int8"), ("int8", (7, 0), "exact")])

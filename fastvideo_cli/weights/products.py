@@ -27,15 +27,20 @@ def scaled_product(
     x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """`(x * x_scale) @ (weight * weight_scale).T + bias`, for x `[M, K]` and weight `[N, K]`."""
-    # A CPU would not notice, and a GPU refuses anything else.
-    assert x.is_contiguous() and weight.is_contiguous()
-    if x.dtype == torch.int8:
-        out = (int8_sums(x, weight) * x_scale).mul_(weight_scale.T)
-        return (out if bias is None else out.add_(bias)).to(dtype)
-    # With a scale per row, a GPU gives only bf16. That and the fast sum each add a tenth of fp8's own error.
+    assert x.is_contiguous() and weight.is_contiguous()  # a GPU needs this layout, and a CPU would not notice
+    if x.dtype == FP8:
+        return _fp8_product(x, x_scale, weight, weight_scale, bias).to(dtype)
+    out = (int8_sums(x, weight) * x_scale).mul_(weight_scale.T)
+    return (out if bias is None else out.add_(bias)).to(dtype)
+
+
+def _fp8_product(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    """With a scale per row, a GPU gives only bf16. That and its fast sum each add under a tenth of fp8's own error."""
     bias = None if bias is None else bias.bfloat16()
-    out = torch._scaled_mm(x, weight.T, x_scale, weight_scale.T, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
-    return out.to(dtype)
+    if x.is_cpu:  # Torch imitates the product there too, but more slowly, and in 2.11 only with one scale.
+        out = (x.float() @ weight.float().T) * x_scale * weight_scale.T
+        return (out if bias is None else out + bias).bfloat16()
+    return torch._scaled_mm(x, weight.T, x_scale, weight_scale.T, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 @torch.library.custom_op("fastvideo::int8_sums", mutates_args=())

@@ -32,8 +32,8 @@ def check_products(precision: str, device: str) -> None:
     if has and needs and has < needs:
         other = "int8" if has >= CAPABILITIES["int8"] else "exact"
         raise InputError(
-            f"--linear-precision {precision} needs a GPU of compute capability {needs[0]}.{needs[1]} or later, and this "
-            f"one has {has[0]}.{has[1]}. Use --linear-precision {other}."
+            f"--linear-precision {precision} needs a GPU of compute capability {needs[0]}.{needs[1]} or later, and "
+            f"this one has {has[0]}.{has[1]}. Use --linear-precision {other}."
         )
 
 

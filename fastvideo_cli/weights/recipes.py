@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+import torch
+
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
 from fastvideo_cli.parallel import devices
@@ -54,6 +56,10 @@ def read_recipe(expert: str, checkpoint: Checkpoint, settings: Settings, files: 
     single = files.get(f"transformer_path{number}")
     weights = file_weights(single[0], names) if single else folder_weights(checkpoint.folder / expert)
     check_shapes(names.shapes, weights)
+    if settings.shard_weights and torch.__version__ < "2.13":  # whose FSDP takes only floating-point tensors
+        is_gguf = single and single[0].suffix.lower() == ".gguf"
+        if settings.linear_precision == "int8" or (is_gguf and settings.linear_precision == "exact"):
+            raise InputError("--shard-weights needs torch 2.13 or later for int8 or GGUF weights. fp8 ones work.")
 
     if settings.compile and not devices.compiles_fp8(settings.device):
         stored = (value.data.dtype for value in weights.open().values() if isinstance(value, Packed))

@@ -26,7 +26,7 @@ def ours(folder: str, device: str, ranks: int, sampling: list[str]) -> tuple[tor
     """The latents, and the settings that the command chose."""
     video = OUTPUTS / f"{device}-{ranks}.mp4"
     latents = video.with_suffix(".safetensors")
-    flags = {"model-path": folder, "prompt": "A fox runs through fresh snow", "dtype": "bf16"}
+    flags: dict[str, object] = {"model-path": folder, "prompt": "A fox runs through fresh snow", "dtype": "bf16"}
     flags |= {"device": device, "sp-size": ranks}
     flags |= {"output-path": video, "save-latents": latents}
     words = [f"--{name}={value}" for name, value in flags.items()]
