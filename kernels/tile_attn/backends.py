@@ -1,21 +1,24 @@
 """One entry to every kernel, and the choice between them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import dense, flash, portable, reference, st_attn, trials
+from . import dense, flash, flash_sparse, portable, reference, sage, st_attn, trials
 from .limits import capability, check_limits
 from .optional import Broken, Unusable, notice, summary
 from .plan import Plan
 from .quantise import PRECISIONS, mean_key, round_inputs
+from .trials import Work
 from .triton_backend.configs import Config, candidates
 from .tuning import fastest
 
-BACKENDS = ("reference", "sdpa", "triton", "flash", "st-attn")
+BACKENDS = ("reference", "sdpa", "triton", "flash", "st-attn", "sage")
+SPARSE_ONLY = ("triton", "st-attn")  # they leave exact dense layers to a dense kernel
+WITHOUT_LSE = ("st-attn", "sage")
 TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08}  # Of a self-check's relative error: rounding, with room.
 
 
@@ -26,18 +29,32 @@ class _Use(NamedTuple):
     precision: str = "exact"
 
 
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype, head_dim: int, precision: str = "exact") -> str:
-    """Resolve "auto", or check a named backend. On a GPU this checks and times kernels, so call it before loading."""
+def choose_backend(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    precision: str = "exact",
+    work: Work = trials.SPARSE_WORK,
+) -> str:
+    """Resolve "auto", or check a named backend. On a GPU this checks and times kernels, so call it before loading.
+
+    `work` is the calls of a typical layer, on which the backends are timed.
+    """
     if name not in ("auto", *BACKENDS):
         raise ValueError(f"Unknown attention backend {name!r}. Choose from: auto, {', '.join(BACKENDS)}.")
     if precision not in PRECISIONS:
         raise ValueError(f"Unknown attention precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.")
     use = _Use(torch.device(device), dtype, head_dim, precision)
+    exact_and_dense = precision == "exact" and all(plan.dense for plan in work)
     if name == "auto":
-        name = _auto(use)
-    elif obstacle := _obstacle(name, use):
-        raise _refusal(name, obstacle) from obstacle
-    if name in ("triton", "st-attn") and precision == "exact":
+        name = _dense_backend(use) if exact_and_dense else _auto(use, work)
+    else:
+        # A kernel that the run will not use is not launched: a bad memory access would ruin the CUDA context.
+        unused = exact_and_dense and name in SPARSE_ONLY
+        if obstacle := _unmet_limit(name, use) if unused else _obstacle(name, use):
+            raise _refusal(name, obstacle) from obstacle
+    if name in SPARSE_ONLY and precision == "exact":
         _dense_backend(use)
     return name
 
@@ -53,8 +70,10 @@ def check_plan(backend: str, plan: Plan) -> None:
 
 def backend_status(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, str | None]:
     """For each backend, why it cannot run here, or None if it can and has passed its self-check."""
-    use = _Use(torch.device(device), dtype, head_dim)
-    obstacles = {name: _obstacle(name, use) or _failed_check(name, use) for name in BACKENDS}
+    uses = {
+        name: _Use(torch.device(device), dtype, head_dim, "int8" if name == "sage" else "exact") for name in BACKENDS
+    }
+    obstacles = {name: _obstacle(name, use) or _failed_check(name, use) for name, use in uses.items()}
     return {name: str(obstacle) if obstacle else None for name, obstacle in obstacles.items()}
 
 
@@ -77,28 +96,27 @@ def attend(
     """
     _check_shapes(q, k, v, plan)
     use = _Use(q.device, q.dtype, q.shape[-1], precision)
-    if precision != "exact" and key_mean is None:
-        key_mean = mean_key(k, plan)
-    if backend in ("triton", "st-attn") and precision == "exact" and plan.dense:
+    if backend in SPARSE_ONLY and precision == "exact" and plan.dense:
         backend = _dense_backend(use)
+    if backend == "sage" and not plan.dense:
+        backend = _auto(use, ())
+    if backend in WITHOUT_LSE and return_lse:
+        raise _refusal(backend, Unusable("it returns no log-sum-exp, so it cannot serve ring attention"))
 
     if not q.numel() or not plan.video_keys + plan.longest_text:
         out, lse = portable.nothing_seen(q)
     elif backend == "triton":
         out, lse = _triton(_triton_config(use), precision, q, k, v, plan, key_mean)
     elif backend == "flash":
-        if not plan.dense and flash.block_sparse_fits(plan, capability(q.device)) and _block_sparse_works(use):
-            out, lse = flash.block_sparse(q, k, v, plan, return_lse)
-        else:
-            out, lse = portable.attend(q, k, v, plan, flash.kernel(capability(q.device)), return_lse)
+        out, lse = _flash(q, k, v, plan, use, return_lse)
+    elif backend == "sage":
+        out, lse = portable.attend(q, k, v, plan, sage.attend, return_lse)
     elif backend == "st-attn":
         check_plan(backend, plan)
-        if return_lse:
-            raise _refusal(backend, Unusable("it returns no log-sum-exp, so it cannot serve ring attention"))
         out, lse = st_attn.attend(q, k, v, plan), None
     else:
-        if key_mean is not None and precision != "exact":
-            q, k, v = round_inputs(q, k, v, plan, precision, key_mean)
+        if precision != "exact":
+            q, k, v = round_inputs(q, k, v, plan, precision, mean_key(k, plan) if key_mean is None else key_mean)
         if backend == "reference":
             out, lse = reference.attend(q, k, v, plan, precision == "fp8")
         else:
@@ -124,7 +142,17 @@ def _triton(
 ) -> dense.Result:
     from .triton_backend import launch
 
+    if precision != "exact" and key_mean is None:
+        key_mean = mean_key(k, plan)
     return launch.attend(q, k, v, plan, config, precision, key_mean)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan, use: _Use, return_lse: bool) -> dense.Result:
+    generation = capability(q.device)
+    fits = not plan.dense and flash_sparse.fits(plan, generation)
+    if fits and _block_sparse_works(use, flash_sparse.is_padded(plan), return_lse):
+        return flash_sparse.attend(q, k, v, plan, return_lse)
+    return portable.attend(q, k, v, plan, flash.kernel(generation), return_lse)
 
 
 def _refusal(name: str, obstacle: Unusable) -> ValueError:
@@ -132,11 +160,11 @@ def _refusal(name: str, obstacle: Unusable) -> ValueError:
 
 
 @cache
-def _auto(use: _Use) -> str:
+def _auto(use: _Use, work: Work) -> str:
     # The interpreter is never fastest, and st-attn fits too few plans to be chosen without seeing them.
     names = _usable(("triton", "flash", "sdpa") if use.device.type == "cuda" else ("flash", "sdpa"), use)
     if use.precision == "exact":
-        return _fastest("sparse", {name: partial(attend, backend=name) for name in names}, trials.SPARSE_WORK, use)
+        return _fastest(names, work, use)
     if names[0] == "sdpa":
         notice(f"No {use.precision} attention kernel runs here. Its rounding is imitated, which is slower than exact.")
     return names[0]
@@ -144,30 +172,35 @@ def _auto(use: _Use) -> str:
 
 @cache
 def _dense_backend(use: _Use) -> str:
-    names = _usable(("sdpa", "flash"), use)
-    return _fastest("dense", {name: partial(attend, backend=name) for name in names}, trials.DENSE_WORK, use)
+    return _fastest(_usable(("sdpa", "flash"), use), trials.DENSE_WORK, use)
 
 
 @cache
 def _triton_config(use: _Use) -> Config:
-    import triton
-
+    """The first that passes a self-check. The last is checked with the backend itself."""
     if use.device.type != "cuda":
-        return candidates((9, 0), use.precision)[0]
-    configs = {str(config): config for config in candidates(capability(use.device), use.precision)}
-    kernels = {name: partial(_triton, config, use.precision) for name, config in configs.items()}
-    return configs[_fastest(f"triton {triton.__version__}", kernels, trials.SPARSE_WORK, use)]
+        return candidates((9, 0), use.precision)[-1]
+    *preferred, plain = candidates(capability(use.device), use.precision)
+    for config in preferred:
+        failure = _compare(partial(_triton, config, use.precision), "sdpa", trials.CROWDED, use)
+        if not failure:
+            return config
+        notice(f"Going on with a slower Triton kernel, without the one for Hopper: {failure}.")
+    return plain
 
 
-def _fastest(question: str, kernels: Mapping[str, Callable[..., Any]], work: tuple[Plan, ...], use: _Use) -> str:
-    inputs = cache(partial(trials.random_inputs, head_dim=use.head_dim, dtype=use.dtype, device=use.device))
+def _fastest(names: list[str], work: Work, use: _Use) -> str:
+    # The plans of one layer differ only in their windows, so the widest one's inputs serve all.
+    widest = max(work, key=lambda plan: len(plan.windows))
+    inputs = cache(partial(trials.random_inputs, widest, use.head_dim, use.dtype, use.device))
 
-    def run(kernel: Callable[..., Any]) -> None:
+    def run(backend: str) -> None:
         for plan in work:
-            kernel(*inputs(plan), plan)
+            q, k, v = (x[:, :, : len(plan.windows)] for x in inputs())
+            attend(q, k, v, plan, backend)
 
-    contenders = {name: partial(run, kernel) for name, kernel in kernels.items()}
-    return fastest(f"{question}, {use.dtype}, head size {use.head_dim}, {use.precision}", contenders, use.device)
+    contenders = {name: partial(run, name) for name in names}
+    return fastest(f"{use.dtype}, head size {use.head_dim}, {work}", contenders, use.device)
 
 
 def _usable(names: tuple[str, ...], use: _Use) -> list[str]:
@@ -182,39 +215,54 @@ def _usable(names: tuple[str, ...], use: _Use) -> list[str]:
 def _obstacle(name: str, use: _Use) -> Unusable | None:
     if name in ("reference", "sdpa"):
         return None
+    return _unmet_limit(name, use) or _failed_check(name, use)
+
+
+def _unmet_limit(name: str, use: _Use) -> Unusable | None:
     try:
         check_limits(name, *use)
     except Unusable as obstacle:
         return obstacle
-    return _failed_check(name, use)
+    return None
 
 
 @cache
 def _failed_check(name: str, use: _Use) -> Broken | None:
-    plans = {"st-attn": (trials.ST_ATTN,), "triton": (trials.RAGGED,)}.get(name, (trials.RAGGED, trials.DENSE))
+    plans = {
+        "st-attn": (trials.ST_ATTN,),
+        "sage": (trials.DENSE,),
+        "triton": (trials.CROWDED if use.device.type == "cuda" else trials.RAGGED,),
+    }.get(name, (trials.RAGGED, trials.DENSE))
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Any:
-        result = attend(q, k, v, plan, name, return_lse=name != "st-attn", precision=use.precision)
-        return (result,) if name == "st-attn" else result
+    def kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> dense.Result:
+        if name in WITHOUT_LSE:
+            return attend(q, k, v, plan, name, precision=use.precision), None
+        return attend(q, k, v, plan, name, precision=use.precision, return_lse=True)
 
     oracle = "reference" if name == "sdpa" else "sdpa"
     return next(filter(None, (_compare(kernel, oracle, plan, use) for plan in plans)), None)
 
 
 @cache
-def _block_sparse_works(use: _Use) -> bool:
-    if failure := _compare(partial(flash.block_sparse, return_lse=True), "sdpa", trials.WHOLE_BLOCKS, use):
+def _block_sparse_works(use: _Use, padded: bool, return_lse: bool) -> bool:
+    """Each variant is a kernel of its own, which takes seconds to compile. So only those in use are checked."""
+    plan = trials.CROWDED if padded else trials.WHOLE_BLOCKS
+    if failure := _compare(partial(flash_sparse.attend, return_lse=return_lse), "sdpa", plan, use):
         notice(f"Going on without the block-sparse kernel of flash-attn 4: {failure}.")
     return not failure
 
 
-def _compare(kernel: Callable[..., Any], oracle: str, plan: Plan, use: _Use) -> Broken | None:
+def _compare(kernel: Callable[..., dense.Result], oracle: str, plan: Plan, use: _Use) -> Broken | None:
+    """The kernel runs twice, since a race shows as a change."""
     try:
         inputs = trials.random_inputs(plan, use.head_dim, use.dtype, use.device)
         q, k, v = (x.float() for x in inputs)
         wanted = attend(q, k, v, plan, oracle, return_lse=True, precision=use.precision)
-        errors = list(map(trials.relative_error, kernel(*inputs, plan), wanted))
+        first, second = kernel(*inputs, plan), kernel(*inputs, plan)
+        errors = [trials.relative_error(got, want) for got, want in zip(first, wanted) if got is not None]
+        repeats = torch.equal(first[0], second[0])
     except Exception as error:  # A missing compiler, a driver that is too old, a changed signature.
         return Broken(f"its self-check fails ({summary(error)})")
-    wrong = [error for error in errors if not error <= TOLERANCE[use.precision]]
-    return Broken(f"its self-check differs from the {oracle} backend by {wrong[0]:.2g}") if wrong else None
+    if wrong := [error for error in errors if not error <= TOLERANCE[use.precision]]:
+        return Broken(f"its self-check differs from the {oracle} backend by {wrong[0]:.2g}")
+    return None if repeats else Broken("its self-check gives another result when it is run again")

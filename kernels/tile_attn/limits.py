@@ -2,7 +2,7 @@
 
 import torch
 
-from . import flash, st_attn
+from . import flash, sage, st_attn
 from .optional import Unusable, optional_module
 from .triton_backend.configs import HEAD_DIMS
 
@@ -18,6 +18,13 @@ def check_limits(backend: str, device: torch.device, dtype: torch.dtype, head_di
     if backend == "triton":
         _triton(device, dtype, precision)
         _need(head_dim in HEAD_DIMS, f"a head size of 64 or 128, not {head_dim}")
+        return
+
+    if backend == "sage":
+        sage.kernel()
+        _gpu(device, dtype)
+        _need(precision == "int8", f"the attention precision int8, not {precision}")
+        _need(head_dim in sage.HEAD_DIMS, f"a head size of 64 or 128, not {head_dim}")
         return
 
     _need(precision == "exact", f"the attention precision exact, not {precision}")

@@ -1,7 +1,8 @@
 """Sliding tile attention on any device, from calls to a dense kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from einops import rearrange
@@ -12,14 +13,27 @@ from .geometry import Triple
 from .plan import Plan
 from .slabs import Slab, slabs
 
+Sparse = Callable[[Tensor, Tensor, Tensor, Plan, bool], Result]
+"""(q, k, v, plan, return_lse)"""
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, dense: Dense, return_lse: bool) -> Result:
+    return by_text_length(partial(_attend, dense), q, k, v, plan, return_lse)
+
+
+def by_text_length(kernel: Sparse, q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
+    """For a kernel that reads all the keys that it is given: cut the padded text off, sample by sample if need be."""
     if len(set(plan.text_keys)) > 1:
         samples = zip(q.split(1), k.split(1), v.split(1), plan.text_keys)
-        parts = [attend(q, k, v, replace(plan, text_keys=(text,)), dense, return_lse) for q, k, v, text in samples]
+        parts = [
+            by_text_length(kernel, q, k, v, replace(plan, text_keys=(text,)), return_lse) for q, k, v, text in samples
+        ]
         return _join(parts, 0)
+    keys = plan.video_keys + plan.longest_text
+    return kernel(q, k[:, :keys], v[:, :keys], plan, return_lse)
 
-    k, v = (x[:, : plan.video_keys + plan.longest_text] for x in (k, v))
+
+def _attend(dense: Dense, q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
     if plan.dense or not plan.video_queries or not plan.video_keys:
         return _call(dense, q, k, v, return_lse)
     if len(plan.heads) == 1:

@@ -9,17 +9,23 @@ from .plan import Plan
 # Ragged tiles, full and short blocks, a window per head, and text of a length per sample.
 RAGGED = Plan(Tiling((2, 8, 30), (2, 8, 9)), ((1, 1, 3), (1, 1, 1)), text_queries=7, text_keys=(7, 3))
 DENSE = Plan(Tiling((2, 8, 13), (2, 8, 9)), ((1, 1, 2), (1, 1, 2)))
-WHOLE_BLOCKS = Plan(Tiling((6, 8, 32), (6, 8, 8)), ((1, 1, 3), (1, 1, 1)))
+# The same with several programs for each of a GPU's multiprocessors, since some races need that to show.
+CROWDED = Plan(Tiling((7, 13, 37), (6, 8, 8)), ((1, 1, 3), (3, 3, 3), (1, 1, 1)) * 2, text_queries=7, text_keys=(7, 3))
+WHOLE_BLOCKS = Plan(Tiling((6, 8, 32), (6, 8, 8)), ((1, 1, 3), (1, 1, 1)), text_queries=7, text_keys=(7, 3))
 ST_ATTN = Plan(Tiling((18, 48, 80), (6, 8, 8)), ((3, 3, 3),))
 
-# Two 720p videos, on one of a few GPUs: a grid that its tiles divide, and a ragged one.
-SPARSE_WORK = tuple(Plan(Tiling(grid, (6, 8, 8)), ((3, 3, 3),) * 8) for grid in ((18, 48, 80), (21, 45, 80)))
+Work = tuple[Plan, ...]
+"""The calls of one layer, which differ only in their heads' windows."""
+
+MIXED_WINDOWS = ((3, 3, 3), (1, 3, 5), (3, 1, 9), (1, 9, 9))
+# For a caller that does not know its work yet: a 720p video, on one of a few GPUs.
+SPARSE_WORK = (Plan(Tiling((21, 45, 80), (6, 8, 8)), MIXED_WINDOWS * 2),)
 DENSE_WORK = (Plan(Tiling((21, 30, 52), (6, 8, 8)), ((4, 4, 7),) * 8),)
 
 
 def random_inputs(plan: Plan, head_dim: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
     """q, k and v as slices of one buffer. The global random state is left alone."""
-    rows = plan.tiling.tokens + max(plan.text_queries, plan.longest_text)
+    rows = max(plan.video_queries, plan.video_keys) + max(plan.text_queries, plan.longest_text)
     one_head = torch.randn(
         len(plan.text_keys) or 1, rows, 3, 1, head_dim, generator=torch.Generator().manual_seed(0), device="cpu"
     ).to(device, dtype)

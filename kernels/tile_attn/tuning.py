@@ -7,10 +7,13 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib.metadata import distributions
 from math import inf
 from pathlib import Path
 
 import torch
+
+PACKAGES = ("torch", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "fastvideo-cli")
 
 
 def fastest(question: str, contenders: Mapping[str, Callable[[], object]], device: torch.device) -> str:
@@ -18,7 +21,7 @@ def fastest(question: str, contenders: Mapping[str, Callable[[], object]], devic
     names = list(contenders)
     if len(names) == 1:
         return names[0]
-    key = {"device": torch.cuda.get_device_name(device), "torch": torch.__version__, "question": question, "of": names}
+    key = {"device": torch.cuda.get_device_name(device), "versions": _versions(), "question": question, "of": names}
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tile_attn"
         path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
@@ -34,6 +37,10 @@ def fastest(question: str, contenders: Mapping[str, Callable[[], object]], devic
         return names[names.index(json.loads(path.read_text())["fastest"])]
     except (OSError, RuntimeError, ValueError, KeyError, TypeError):
         return names[0]
+
+
+def _versions() -> dict[str, str]:
+    return {name: package.version for name in PACKAGES for package in distributions(name=name)}
 
 
 def _seconds(run: Callable[[], object], device: torch.device) -> float:

@@ -81,6 +81,13 @@ def test_every_triton_setting(precision, dtype, head_dim):
         assert attend(q * factor, k * factor, v, RAGGED, "triton", precision=precision).isfinite().all()
 
 
+def test_sage_attention():
+    need("sage", precision="int8")
+    plan = replace(RAGGED, windows=((9, 9, 9),) * 2)
+    problem = *inputs(plan, 128, torch.bfloat16, GPU), plan
+    assert cosine(attend(*problem, "sage", precision="int8"), expected(*problem)[0]) > COSINE["int8"]
+
+
 def test_offsets_past_32_bits():
     need("triton")
     plan = Plan(Tiling((39, 45, 80), (6, 8, 8)), ((1, 1, 3),) * 40)

@@ -1,22 +1,26 @@
-"""The flash and st-attn backends and the choice between backends, with stand-ins that have the packages' signatures."""
+"""The outside kernels and the choice between backends, with stand-ins that have the packages' signatures."""
 
 import sys
 from collections import namedtuple
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import assume, given
 
-from tile_attn import backends, flash, limits, optional, st_attn, trials, tuning
+from tile_attn import backends, flash, flash_sparse, limits, optional, st_attn, trials, tuning
 from tile_attn.backends import attend, backend_status, check_plan, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
 
-from .tile_oracle import assert_matches, expected, inputs
+from .tile_oracle import assert_matches, examples, expected, inputs, plans
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PLAN = Plan(Tiling((3, 5, 13), (2, 2, 2)), ((1, 1, 3), (3, 3, 3)), text_queries=3, text_keys=(3, 1))
+WHOLE = replace(PLAN, tiling=Tiling((2, 4, 12), (2, 2, 2)))
 WAN, HUNYUAN = Tiling((18, 48, 80), (6, 8, 8)), Tiling((30, 48, 80), (6, 8, 8))
 BlockSparseTensorsTorch = namedtuple(
     "BlockSparseTensorsTorch",
@@ -42,16 +46,37 @@ def flash_3(q, k, v, softmax_scale=None, causal=False, *, return_attn_probs=Fals
     return (out, lse) if return_attn_probs else out
 
 
-def flash_4(q, k, v, qv=None, *, block_sparse_tensors=None, return_lse=False):
-    mask = None
-    if blocks := block_sparse_tensors:
-        assert all(x.dtype == torch.int32 and x.is_contiguous() for x in blocks[:4]) and not blocks.mask_block_cnt.any()
-        listed = torch.arange(blocks.full_block_idx.shape[-1]) < blocks.full_block_cnt[..., None]
-        key_block = torch.arange(k.shape[1]) // blocks.block_size[1]
-        mask = ((blocks.full_block_idx[..., None] == key_block) & listed[..., None]).any(-2)
-        mask = mask.repeat_interleave(blocks.block_size[0], 2)
-    out, lse = plain(q, k, v, mask)
-    return out, lse if return_lse else None
+def listed_keys(counts, blocks, size, queries, keys):
+    """Booleans [1, heads, queries, keys], from one of flash-attn 4's two tables."""
+    assert counts.dtype == blocks.dtype == torch.int32 and counts.is_contiguous() and blocks.is_contiguous()
+    assert counts.shape[2] == -(-queries // size) and 0 < blocks.shape[3] <= -(-keys // size)
+    listed = torch.arange(blocks.shape[-1]) < counts[..., None]
+    mask = ((blocks[..., None] == torch.arange(keys) // size) & listed[..., None]).any(-2)
+    return mask.repeat_interleave(size, 2)[:, :, :queries]
+
+
+def flash_4(q, k, v, qv=None, *, mask_mod=None, aux_tensors=None, block_sparse_tensors=None, return_lse=False):
+    if block_sparse_tensors is None:
+        out, lse = plain(q, k, v)
+        return out, lse if return_lse else None
+    tables, shape = block_sparse_tensors, (block_sparse_tensors.block_size[0], q.shape[1], k.shape[1])
+    masked = listed_keys(tables.mask_block_cnt, tables.mask_block_idx, *shape)
+    full = listed_keys(tables.full_block_cnt, tables.full_block_idx, *shape)
+    assert not (masked & full).any()
+    if mask_mod:
+        masked = masked & mask_mod(0, 0, 0, [torch.arange(k.shape[1])], None, aux_tensors)
+    if k.shape[1] % shape[0]:  # The real kernel masks the sequence's end only in the last block of a list.
+        last = tables.full_block_idx.gather(3, tables.full_block_cnt[..., None].long() - 1)
+        assert (last == k.shape[1] // shape[0]).all()
+    out, lse = plain(q, k, v, masked | full)
+    return out.nan_to_num(), lse if return_lse else None
+
+
+def sageattn(q, k, v, tensor_layout="HND", **ignored):
+    """As version 1, it changes its keys."""
+    assert tensor_layout == "NHD"
+    k -= k.mean(1, keepdim=True)
+    return plain(q, k, v)[0]
 
 
 @pytest.fixture(autouse=True)
@@ -59,14 +84,14 @@ def install(monkeypatch, tmp_path):
     """A machine with no outside kernel and no remembered choice; the result installs a module."""
 
     def forget():
-        for module in (backends, flash, optional, st_attn):
+        for module in (backends, flash, flash_sparse, optional, st_attn):
             for value in vars(module).values():
                 getattr(value, "cache_clear", lambda: None)()
 
     def install(name, **members):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(**members))
 
-    for name in (*flash.MODULES.values(), "st_attn", "fastvideo_kernel", "fastvideo_kernel.ops"):
+    for name in (*flash.MODULES.values(), "st_attn", "fastvideo_kernel", "fastvideo_kernel.ops", "sageattention"):
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     forget()
@@ -107,15 +132,95 @@ def test_each_generation_takes_its_own_flash_version(install):
     assert [flash.kernel((major, 0)).version for major in (8, 9, 10, 12)] == [2, 3, 4, 2]
 
 
-@pytest.mark.parametrize("works", [True, False])
-def test_flash_4_walks_whole_blocks_itself_if_that_passes_its_check(hopper, install, notices, works):
+@pytest.fixture
+def block_sparse(hopper, install, monkeypatch):
+    """flash-attn 4, with blocks of 4 tokens. The result lists the options of its calls."""
     calls = []
     install("flash_attn.cute", flash_attn_func=lambda *a, **options: calls.append(options) or flash_4(*a, **options))
-    install("flash_attn.cute.block_sparsity", BlockSparseTensorsTorch=BlockSparseTensorsTorch if works else None)
-    plan = Plan(Tiling((4, 8, 32), (4, 8, 8)), ((1, 1, 1), (1, 1, 3)), query_tiles=(0, 2))
-    q, k, v = inputs(plan)
-    assert_matches(attend(q, k, v, plan, "flash", return_lse=True), expected(q, k, v, plan))
-    assert ("block_sparse_tensors" in calls[-1], len(notices)) == (works, 0 if works else 1)
+    install("flash_attn.cute.block_sparsity", BlockSparseTensorsTorch=BlockSparseTensorsTorch)
+    install("flash_attn.cute.utils", scalar_to_ssa=lambda value, kind: value)
+    install("cutlass", cute=SimpleNamespace(jit=lambda function: function), Boolean=bool)
+    monkeypatch.setattr(flash_sparse, "BLOCK", 4)
+    monkeypatch.setattr(trials, "CROWDED", PLAN)
+    monkeypatch.setattr(trials, "WHOLE_BLOCKS", WHOLE)
+    yield calls
+    sys.modules.pop("tile_attn.flash_mask", None)
+
+
+def test_the_block_tables_of_flash_4_are_the_mask_of_any_plan(block_sparse):
+    @examples(60)
+    @given(plans(tiles=(2, 3, 5)))
+    def check(plan):
+        assume(plan.video_queries and plan.video_keys)
+        problem = *inputs(plan), plan
+        assert_matches(flash_sparse.attend(*problem, True), expected(*problem))
+
+    check()
+
+
+@pytest.mark.parametrize(("grid", "masks"), [((2, 4, 12), False), ((2, 5, 12), True)])
+def test_flash_4_walks_text_and_ragged_tiles_itself_and_copies_only_the_latter(block_sparse, notices, grid, masks):
+    plan = replace(WHOLE, tiling=Tiling(grid, (2, 2, 3)))
+    problem = *inputs(plan), plan
+    assert_matches(attend(*problem, "flash", return_lse=True), expected(*problem))
+    assert "block_sparse_tensors" in block_sparse[-1] and ("mask_mod" in block_sparse[-1]) == masks and not notices
+
+
+def test_tiles_that_are_mostly_padding_go_to_the_portable_kernel(block_sparse):
+    plan = replace(WHOLE, tiling=Tiling((2, 4, 12), (1, 1, 1)))
+    attend(*inputs(plan), plan, "flash")
+    assert not any("block_sparse_tensors" in call for call in block_sparse)
+
+
+def test_a_block_sparse_kernel_that_fails_its_check_costs_one_notice(block_sparse, install, notices):
+    install("flash_attn.cute.block_sparsity", BlockSparseTensorsTorch=None)
+    problem = *inputs(WHOLE), WHOLE
+    for _ in range(2):
+        assert_matches(attend(*problem, "flash", return_lse=True), expected(*problem))
+    assert len(notices) == 1 and "block-sparse" in notices[0]
+
+
+def test_sage_takes_dense_layers_and_leaves_sparse_ones_to_another_int8_kernel(hopper, install):
+    install("sageattention", sageattn=sageattn)
+    assert choose_backend("sage", CPU, torch.float32, 64, "int8") == "sage"
+    dense = replace(PLAN, windows=((9, 9, 9),) * 2)
+    q, k, v = inputs(dense)
+    keys = k.clone()
+    assert_matches([attend(q, k, v, dense, "sage", precision="int8")], expected(q, keys, v, dense)[:1])
+    assert torch.equal(k.nan_to_num(), keys.nan_to_num())
+    assert torch.equal(*(attend(q, k, v, PLAN, name, precision="int8") for name in ("sage", "sdpa")))
+
+
+def test_a_wrong_sage_is_refused(hopper, install):
+    install("sageattention", sageattn=lambda q, k, v, **options: sageattn(q, k, 1.1 * v, **options))
+    with pytest.raises(ValueError, match="sage cannot run: its self-check differs"):
+        choose_backend("sage", CPU, torch.float32, 64, "int8")
+
+
+def test_a_kernel_whose_result_changes_is_left_out(hopper, install, notices):
+    noise = count()
+    install("flash_attn", flash_attn_func=lambda q, k, v, **options: flash_2(q, k, v + 1e-5 * next(noise), **options))
+    assert choose_backend("auto", CPU, torch.float32, 64) == "sdpa"
+    assert len(notices) == 1 and "run again" in notices[0]
+
+
+@pytest.mark.parametrize("name", ["auto", "triton"])
+@pytest.mark.parametrize(("work", "launched"), [(trials.DENSE_WORK, False), ((PLAN,), True)])
+def test_only_a_sparse_run_launches_the_triton_kernel(hopper, monkeypatch, name, work, launched):
+    pytest.importorskip("triton")
+    calls = []
+    monkeypatch.setattr(backends, "_triton", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(trials, "random_inputs", lambda plan, head_dim, dtype, device: inputs(plan, head_dim))
+    monkeypatch.setattr(trials, "RAGGED", PLAN)
+    monkeypatch.setattr(trials, "CROWDED", PLAN)
+    with suppress(ValueError):  # the stand-in fails its self-check
+        choose_backend(name, GPU, torch.bfloat16, 64, work=work)
+    assert bool(calls) == launched
+
+
+def test_the_self_check_fills_a_gpu():
+    programs = sum(-(-tokens // 128) for tokens in trials.CROWDED.tiling.tile_tokens)
+    assert programs * len(trials.CROWDED.windows) * len(trials.CROWDED.text_keys) > 2 * 148
 
 
 def test_a_broken_install_costs_one_notice(monkeypatch, tmp_path, notices):
@@ -144,10 +249,20 @@ def test_a_triton_kernel_that_raises_is_left_out_with_a_notice(hopper, notices):
 
 def test_auto_takes_the_kernel_that_was_timed_fastest(hopper, install, monkeypatch):
     install("flash_attn", flash_attn_func=flash_2)
-    monkeypatch.setattr(trials, "SPARSE_WORK", (PLAN,))
     times = iter([2.0, 1.0])  # flash, then sdpa
     monkeypatch.setattr(tuning, "_seconds", lambda run, device: run() or next(times))
-    assert choose_backend("auto", CPU, torch.float32, 16) == "sdpa"
+    assert choose_backend("auto", CPU, torch.float32, 16, work=(PLAN,)) == "sdpa"
+
+
+def test_another_job_or_version_is_timed_again(hopper, install, monkeypatch):
+    install("flash_attn", flash_attn_func=flash_2)
+    timed = []
+    monkeypatch.setattr(tuning, "_seconds", lambda run, device: timed.append(run) or 1.0)
+    for plan, version, timings in [(PLAN, "3.6", 2), (PLAN, "3.6", 2), (WHOLE, "3.6", 4), (PLAN, "3.7", 6)]:
+        monkeypatch.setattr(tuning, "distributions", lambda name, v=version: [SimpleNamespace(version=v)])
+        backends._auto.cache_clear()
+        choose_backend("auto", CPU, torch.float32, 16, work=(plan,))
+        assert len(timed) == timings
 
 
 def test_a_timed_choice_is_kept_and_a_contender_that_raises_loses(hopper):

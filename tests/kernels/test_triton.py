@@ -1,8 +1,10 @@
 """The Triton kernels without a GPU: run in the interpreter, and compiled for each generation."""
 
 import os
+import random
 import subprocess
 import sys
+import weakref
 from itertools import product
 from pathlib import Path
 
@@ -57,20 +59,25 @@ def test_it_compiles_without_spills_and_within_shared_memory(arch, precision, he
         assert {"exact": ".bf16.bf16", "int8": ".s8.s8", "fp8": ".e4m3.e4m3"}[precision] in ptx
 
 
+def blocks_of_heads(table):
+    return [QueryBlock(*table.queries[start : start + count].unbind(-1)) for _, start, count in table.heads.tolist()]
+
+
 def test_whole_tiles_need_no_masking_and_heavy_work_comes_first():
     plan = Plan(Tiling((18, 48, 80), (6, 8, 8)), ((3, 1, 1), (3, 3, 3)), text_queries=128, text_keys=(9,))
     table = tables(plan, Config(128, 128, 8, 3), False, torch.device("cpu"))
-    blocks = QueryBlock(*table.queries.unbind(-1))
-    assert table.heads.tolist() == [[1, 0], [0, 1]]
-    assert torch.equal(blocks.short, blocks.end)
-    assert (blocks.end - blocks.first).tolist() == [[540] + [81] * 540, [540] + [9] * 540]
+    heads = blocks_of_heads(table)
+    assert table.heads[:, 0].tolist() == [1, 0]
+    assert all(torch.equal(blocks.short, blocks.end) for blocks in heads)
+    assert [(blocks.end - blocks.first).tolist() for blocks in heads] == [[540] + [81] * 540, [540] + [9] * 540]
 
 
-def test_mixes_of_the_same_windows_share_their_tables():
-    tiling, a, b = Tiling((21, 45, 80), (6, 8, 8)), (3, 3, 3), (1, 5, 7)
-    one, other = (
-        tables(Plan(tiling, mix), Config(128, 128, 8, 3), False, torch.device("cpu")) for mix in ((a, b), (b, a, a))
-    )
-    assert one.queries is other.queries and one.keys is other.keys
-    blocks = QueryBlock(*one.queries.unbind(-1))
-    assert ((blocks.end - blocks.first).diff() <= 0).all()
+def test_a_thousand_mixes_of_windows_share_one_small_table():
+    tiling, sample = Tiling((21, 45, 80), (6, 8, 8)), random.Random(0).sample
+    windows = sorted({tiling.clip(window) for window in product((1, 3, 5, 7, 9, 99), repeat=3)})
+    tensors = weakref.WeakValueDictionary()
+    for _ in range(1000):
+        table = tables(Plan(tiling, tuple(sample(windows, 14))), Config(128, 32, 8, 3), False, torch.device("cpu"))
+        tensors.update({id(x): x for x in table[:3]})
+    assert sum(x.nbytes for x in tensors.values()) < 50e6
+    assert all(((blocks.end - blocks.first).diff() <= 0).all() for blocks in blocks_of_heads(table))

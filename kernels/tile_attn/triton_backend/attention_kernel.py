@@ -4,12 +4,8 @@
 import triton
 import triton.language as tl
 
-from .quantise_kernel import FP8_LARGEST, to_fp8
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-LOG2_FP8_LARGEST = tl.constexpr(8.807354922057604)
-QUERY_FIELDS = tl.constexpr(6)
-KEY_FIELDS = tl.constexpr(4)
+from .quantise_kernel import FP8_LARGEST
+from .steps import LOG2_E, fp8_operand, key_block, query_block, softmax_step
 
 
 @triton.jit(do_not_specialize=["heads", "queries", "text_blocks", "video_blocks", "video_keys", "text_column_stop",
@@ -21,24 +17,15 @@ def attention(
     heads, queries, text_blocks, video_blocks, video_keys, text_column_stop, query_slots, key_slots,
     D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    # Text queries see every key, so the text blocks of all heads start first. Then one head follows another, which
-    # keeps its keys in the L2 cache.
-    program, sample = tl.program_id(0), tl.program_id(1)
-    later = program - text_blocks * heads
-    per_head = tl.maximum(video_blocks, 1)
-    turn = tl.where(later < 0, program % heads, later // per_head)
-    block = tl.where(later < 0, program // heads, text_blocks + later % per_head)
-    head, window = tl.load(head_table + 2 * turn), tl.load(head_table + 2 * turn + 1)
-    entry = query_table + (window * (text_blocks + video_blocks) + block) * QUERY_FIELDS
-    start, rows = tl.load(entry), tl.load(entry + 1)
+    sample = tl.program_id(1)
+    head, start, rows, slot, first, short, end = query_block(head_table, query_table, heads, text_blocks, video_blocks)
     if rows == 0:
         return
-    first, short, end = tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5)
 
     query = _load(q, q_strides, sample, head, start, tl.arange(0, BLOCK_M) < rows, BLOCK_M, D, TMA)
     scale = LOG2_E * D**-0.5
     if PRECISION != "exact":
-        scale *= tl.load(q_scales + (sample * heads + head) * query_slots + tl.load(entry + 2))
+        scale *= tl.load(q_scales + (sample * heads + head) * query_slots + slot)
         k_scales += (sample * heads + head) * key_slots
 
     text = tl.load(text_keys + sample)
@@ -49,19 +36,19 @@ def attention(
     total = tl.zeros((BLOCK_M,), tl.float32)
 
     # Each key block is looked up a turn early. In its own turn, it would take a pipeline stage away from k and v.
-    stop, column_stop, length, key_scale = _key_block(first, listing, k_scales, BLOCK_N, PRECISION)
+    stop, column_stop, length, key_scale = key_block(first, listing, k_scales, BLOCK_N, PRECISION)
     for i in range(first, short):
         acc, peak, total = _accumulate(
             acc, peak, total, query, scale * key_scale, source, stop, column_stop, None, D, BLOCK_N, PRECISION, TMA
         )
-        stop, column_stop, length, key_scale = _key_block(i + 1, listing, k_scales, BLOCK_N, PRECISION)
+        stop, column_stop, length, key_scale = key_block(i + 1, listing, k_scales, BLOCK_N, PRECISION)
     # Only this loop masks. It takes the short blocks, then the text.
     for i in range(short, end + tl.cdiv(text, BLOCK_N)):
         valid = tl.arange(0, BLOCK_N) >= BLOCK_N - length
         acc, peak, total = _accumulate(
             acc, peak, total, query, scale * key_scale, source, stop, column_stop, valid, D, BLOCK_N, PRECISION, TMA
         )
-        stop, column_stop, length, key_scale = _key_block(i + 1, listing, k_scales, BLOCK_N, PRECISION)
+        stop, column_stop, length, key_scale = key_block(i + 1, listing, k_scales, BLOCK_N, PRECISION)
 
     total = tl.where(total == 0, 1.0, total)  # No key was seen: the output is 0, and the peak is still -inf.
     acc *= (1 / total)[:, None]
@@ -75,45 +62,23 @@ def attention(
 
 
 @triton.jit
-def _key_block(i, listing, k_scales, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr):
-    """Entry i of the table. From `end` on, the blocks of this sample's text follow, cut from its end like the rest."""
-    key_table, end, video_keys, text, text_column_stop, key_slots = listing
-    key, listed, behind = key_table + i * KEY_FIELDS, i < end, (i - end) * BLOCK_N
-    stop, length = tl.load(key, listed, video_keys + text - behind), tl.load(key + 1, listed, text - behind)
-    scale = 1.0 if PRECISION == "exact" else tl.load(k_scales + tl.load(key + 2, listed, key_slots - 1))
-    return stop, tl.load(key + 3, listed, text_column_stop - behind), length, scale
-
-
-@triton.jit
 def _accumulate(
     acc, peak, total, query, scale, source, stop, column_stop, valid,
     D: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """One step of the online softmax, in base 2. `valid` is None for a full block."""
+    """One block of keys and values. `valid` is None for a full block."""
     k, v, k_strides, v_strides, sample, head = source
     keys = _load(k, k_strides, sample, head, stop - BLOCK_N, valid, BLOCK_N, D, TMA)
     scores = tl.dot(query, keys.T, out_dtype=tl.int32 if PRECISION == "int8" else tl.float32).to(tl.float32)
     if valid is not None:
         scores = tl.where(valid[None, :], scores, float("-inf"))
 
-    top = tl.max(scores, 1)
-    new_peak = tl.maximum(peak, top * scale)
-    if PRECISION == "exact" and query.dtype != tl.float16:
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-    else:
-        # The fused multiply-add above leaves the peak's rounding error in the exponent. With huge scores that would
-        # overflow fp16 and fp8, so subtract first.
-        lead = tl.where(top * scale < peak, top * scale - peak, 0.0)
-        if PRECISION == "fp8":
-            lead += LOG2_FP8_LARGEST
-        weights = tl.exp2((scores - top[:, None]) * scale + lead[:, None])
-    decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.sum(weights, 1)
-
+    dtype: tl.constexpr = v.dtype if TMA else v.dtype.element_ty
+    weights, decay, new_peak, total = softmax_step(scores, scale, peak, total, dtype)
     if PRECISION == "fp8":
         values = _load_transposed(v, v_strides, sample, head, column_stop - BLOCK_N, BLOCK_N, D, TMA)
         # fp8 tensor cores keep a short accumulator. An fma is an addition that Triton does not fold into the product.
-        acc = tl.fma(acc, decay[:, None], tl.dot(to_fp8(weights), values.T))
+        acc = tl.fma(acc, decay[:, None], tl.dot(fp8_operand(weights), values.T))
     else:
         values = _load(v, v_strides, sample, head, stop - BLOCK_N, valid, BLOCK_N, D, TMA)
         acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None])

@@ -33,15 +33,14 @@ def attend(
     precision: str = "exact",
     key_mean: Tensor | None = None,
 ) -> Result:
-    batch, queries, heads, head_dim = q.shape
+    batch, queries, heads, _ = q.shape
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
     q, k, v = map(_loadable, (q, k, v))
     text_keys = integers(plan.text_keys or (0,) * batch, q.device)
     table = tables(plan, config, precision != "exact", q.device)
-    blocks, text_blocks = table.queries.shape[1], -(-plan.text_queries // config.block_m)
+    blocks, text_blocks = table.most_blocks, -(-plan.text_queries // config.block_m)
     text_column_stop = column_stops(plan.tiling, plan.key_tiles)[-1] + aligned(plan.longest_text)
     q_scales = k_scales = v_scales = None
-    shapes = [[1, 1, rows, head_dim] for rows in (config.block_m, config.block_n, config.block_n)]
 
     # Triton launches on the current device, whichever one holds the tensors.
     with torch.cuda.device(q.device) if q.is_cuda else nullcontext():
@@ -51,24 +50,47 @@ def attend(
             k, k_scales = _quantise(k, key_mean, plan.tiling, plan.key_tiles, plan.video_keys, text_keys, precision)
         if precision == "fp8":
             v, v_scales = _quantise_values(v, plan, text_keys, text_column_stop)
-            shapes[2] = [1, 1, head_dim, config.block_n]
         # Heads first, as a view. A block shaped [1, rows, 1, D] would take the queries out of shared memory, and ptxas
         # would then wait for each of Hopper's matrix instructions in turn.
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v if precision == "fp8" else v.transpose(1, 2)
-        sources = [
-            TensorDescriptor(x, list(x.shape), list(x.stride()), shape) if config.descriptors else x
-            for x, shape in zip((q, k, v), shapes)
-        ]
-        attention[blocks * heads, batch](
-            *sources, q.stride()[:3], k.stride()[:3], v.stride()[:3], out, lse,
-            *table, text_keys,
-            q_scales, k_scales, v_scales,
+        arguments = (
+            out, lse, table.heads, table.queries, table.keys, text_keys, q_scales, k_scales, v_scales,
             heads, queries, text_blocks, blocks - text_blocks, plan.video_keys, text_column_stop,
             _slot_count(plan.tiling, plan.query_tiles), _slot_count(plan.tiling, plan.key_tiles),
-            D=head_dim, BLOCK_M=config.block_m, BLOCK_N=config.block_n, PRECISION=precision, TMA=config.descriptors,
-            num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
         )  # fmt: skip
+        launch = _launch_specialised if config.specialised else _launch
+        launch((blocks * heads, batch), (q, k, v), arguments, config, precision)
     return out, lse
+
+
+def _block_shapes(query_rows: int, key_rows: int, head_dim: int, precision: str) -> list[list[int]]:
+    values = [head_dim, key_rows] if precision == "fp8" else [key_rows, head_dim]
+    return [[1, 1, query_rows, head_dim], [1, 1, key_rows, head_dim], [1, 1, *values]]
+
+
+def _launch(grid: tuple[int, int], qkv: tuple[Tensor, ...], arguments: tuple, config: Config, precision: str) -> None:
+    head_dim = qkv[0].shape[-1]
+    shapes = _block_shapes(config.block_m, config.block_n, head_dim, precision)
+    sources = map(TensorDescriptor.from_tensor, qkv, shapes) if config.descriptors else qkv
+    attention[grid](
+        *sources, *(x.stride()[:3] for x in qkv), *arguments,
+        D=head_dim, BLOCK_M=config.block_m, BLOCK_N=config.block_n, PRECISION=precision, TMA=config.descriptors,
+        num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
+    )  # fmt: skip
+
+
+def _launch_specialised(
+    grid: tuple[int, int], qkv: tuple[Tensor, ...], arguments: tuple, config: Config, precision: str
+) -> None:
+    from . import hopper_kernel
+
+    head_dim = qkv[0].shape[-1]
+    shapes = _block_shapes(config.block_m // 2, config.block_n, head_dim, precision)
+    hopper_kernel.attention[grid](
+        *map(hopper_kernel.descriptor, qkv, shapes), *arguments,
+        D=head_dim, BLOCK_N=config.block_n, PRECISION=precision, STAGES=config.stages,
+        num_warps=config.warps, maxnreg=hopper_kernel.REGISTERS,
+    )  # fmt: skip
 
 
 def _loadable(x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def quantise_blocks(x, x_strides, mean, out, out_strides, scales, slot_table, te
     peaks = tl.zeros((ROWS, D), tl.float32)
     for done in range(0, rows, ROWS):
         valid = (done + tl.arange(0, ROWS) < rows)[:, None]
-        block = tl.load(_rows(x, x_strides, start + done, D), valid).to(tl.float32) - centre
+        block = tl.load(_rows(x, x_strides, start + done, tl.arange(0, ROWS), D), valid).to(tl.float32) - centre
         peaks = tl.maximum(peaks, tl.where(valid, tl.abs(block), 0.0), propagate_nan=tl.PropagateNan.ALL)
     # A NaN would vanish in the maximum and in int8. The sum carries it into the scale, and so to the output.
     largest = INT8_LARGEST if out.dtype.element_ty == tl.int8 else FP8_LARGEST
@@ -33,9 +33,10 @@ def quantise_blocks(x, x_strides, mean, out, out_strides, scales, slot_table, te
 
     for done in range(0, rows, ROWS):
         valid = (done + tl.arange(0, ROWS) < rows)[:, None]
-        block = (tl.load(_rows(x, x_strides, start + done, D), valid).to(tl.float32) - centre) / scale
+        block = tl.load(_rows(x, x_strides, start + done, tl.arange(0, ROWS), D), valid).to(tl.float32) - centre
+        block /= scale
         rounded = tl.floor(block + 0.5).to(tl.int8) if out.dtype.element_ty == tl.int8 else to_fp8(block)
-        tl.store(_rows(out, out_strides, start + done, D), rounded, valid)
+        tl.store(_rows(out, out_strides, start + done, tl.arange(0, ROWS), D), rounded, valid)
 
 
 @triton.jit(do_not_specialize=["video", "text_column_stop"])
@@ -49,13 +50,21 @@ def quantise_values(
     scale = tl.load(scales + (sample * tl.num_programs(1) + head) * D + tl.arange(0, D))
     out += sample.to(tl.int64) * out_strides[0] + head.to(tl.int64) * out_strides[1]
     for behind in range(ROWS, rows + ROWS, ROWS):
-        back = behind - tl.arange(0, ROWS)
-        block = tl.load(_rows(v, v_strides, start + rows - behind, D), (back <= rows)[:, None], 0.0)
+        order = operand_order(tl.arange(0, ROWS))
+        sources = _rows(v, v_strides, start + rows - behind, order, D)
+        block = tl.load(sources, (behind - order <= rows)[:, None], 0.0)
         # Zeros fill the gap before the tile, since attention reads it with weight 0.
         columns = tl.multiple_of(column_stop - behind, 16) + tl.arange(0, ROWS)
         inside = columns >= tl.multiple_of(column_stop - tl.cdiv(rows, 16) * 16, 16)
         offsets = columns[:, None] + tl.arange(0, D) * out_strides[2]
         tl.store(out + offsets, to_fp8(block.to(tl.float32) / scale), inside[:, None])
+
+
+@triton.jit
+def operand_order(column):
+    """The key that a column of the transposed values holds. Of 16 keys, a thread gets the scores of 2t, 2t + 1, 2t + 8
+    and 2t + 9, and must supply the weights of columns 4t to 4t + 3. A sum over keys does not mind their order."""
+    return (column & ~14) | ((column & 2) << 2) | ((column & 12) >> 1)
 
 
 @triton.jit
@@ -77,8 +86,8 @@ def _span(slot_table, text_rows, video):
 
 
 @triton.jit
-def _rows(x, strides, start, D: tl.constexpr):
+def _rows(x, strides, start, offsets, D: tl.constexpr):
     """Pointers [ROWS, D] into this program's sample and head of x [B, S, H, D]."""
     head, sample = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     x += sample * strides[0] + start.to(tl.int64) * strides[1] + head * strides[2]
-    return x + (tl.arange(0, ROWS)[:, None] * strides[1] + tl.arange(0, D))
+    return x + (offsets[:, None] * strides[1] + tl.arange(0, D))

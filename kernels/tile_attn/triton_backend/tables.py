@@ -39,19 +39,25 @@ class KeyBlock(NamedTuple):
 
 class Tables(NamedTuple):
     heads: Tensor
-    """[heads, 2]: a head and the number of its window, the heaviest first."""
+    """[heads, 3], the heaviest first: a head, where its window's query blocks start, and how many they are."""
     queries: Tensor
-    """[windows, blocks, QueryBlock]: the text's blocks, then the video's, the heaviest first."""
+    """[blocks, QueryBlock]: for each window the text's blocks, then the video's, the heaviest first."""
     keys: Tensor
     """[blocks, KeyBlock]"""
+    most_blocks: int
+    """Of queries, for any of these heads."""
 
 
 def tables(plan: Plan, config: Config, per_tile: bool, device: torch.device) -> Tables:
     """With `per_tile` no block spans two tiles, so that it has one 8-bit scale."""
-    windows = tuple(sorted(plan.heads, key=plan.tiling.pairs, reverse=True))
-    heads = tuple((head, number) for number, window in enumerate(windows) for head in plan.heads[window])
     layout = _Layout(plan.tiling, plan.query_tiles, plan.key_tiles, plan.text_queries, *config[:2], per_tile)
-    return Tables(integers(heads, device), *_stacked(layout, windows, device))
+    table = _tables_by_layout(plan.tiling, plan.text_queries, device).setdefault(layout, _GrowingTable(layout, device))
+    windows = sorted(plan.heads, key=plan.tiling.pairs, reverse=True)
+    places = [table.place(window) for window in windows]
+    heads = tuple(
+        (head, place.start, len(place)) for window, place in zip(windows, places) for head in plan.heads[window]
+    )
+    return Tables(integers(heads, device), table.queries, table.keys, max(map(len, places)))
 
 
 @lru_cache(maxsize=1 << 15)
@@ -86,17 +92,35 @@ class _Layout(NamedTuple):
     per_tile: bool
 
 
-@lru_cache(maxsize=1024)
-def _stacked(layout: _Layout, windows: tuple[Triple, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Several windows' tables as one, padded with empty blocks. It depends on the set of windows, not on the heads."""
-    queries, keys = zip(*(_window_tables(layout, window) for window in windows))
-    stacked = torch.nn.utils.rnn.pad_sequence(list(queries), batch_first=True)
-    for table, offset in zip(stacked, accumulate(map(len, keys), initial=0)):
-        table[:, QueryBlock._fields.index("first") :] += offset
-    return stacked.to(device, non_blocking=True), torch.cat(keys).to(device, non_blocking=True)
+class _GrowingTable:
+    """One layout's blocks on the device. Each window's are appended when it is first used."""
+
+    queries: Tensor
+    keys: Tensor
+
+    def __init__(self, layout: _Layout, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        self.places: dict[Triple, range] = {}
+
+    def place(self, window: Triple) -> range:
+        """The window's rows of `queries`."""
+        if window not in self.places:
+            queries, keys = (x.to(self.device, non_blocking=True) for x in _window_tables(self.layout, window))
+            count = len(queries)
+            if self.places:
+                queries[:, QueryBlock._fields.index("first") :] += len(self.keys)
+                queries, keys = torch.cat([self.queries, queries]), torch.cat([self.keys, keys])
+            self.queries, self.keys = queries, keys
+            self.places[window] = range(len(queries) - count, len(queries))
+        return self.places[window]
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=4)
+def _tables_by_layout(tiling: Tiling, text_queries: int, device: torch.device) -> dict[_Layout, _GrowingTable]:
+    """Only the last few sizes and prompts keep theirs. On a ring, each has a layout for every member's keys."""
+    return {}
+
+
 def _window_tables(layout: _Layout, window: Triple) -> tuple[Tensor, Tensor]:
     tiling, query_tiles, key_tiles, text_queries, block_m, block_n, per_tile = layout
     query_rows, key_rows = tile_rows(tiling, query_tiles), tile_rows(tiling, key_tiles)

@@ -1,0 +1,176 @@
+"""Sliding tiles on the block-sparse kernel of flash-attn 4, which walks a table of 128 × 128 blocks.
+
+Every tile must start on a block. Where tiles do not, q, k and v are copied with each tile padded to whole blocks, and
+the blocks that hold padded keys are masked. Text follows the last tile, and the kernel masks its tail by itself.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib import import_module
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from . import flash
+from .dense import Result
+from .geometry import Tiling, Triple
+from .plan import Plan, Tiles, seen_tiles, tile_rows
+from .portable import by_text_length
+
+BLOCK = 128
+LARGEST_PADDING = 1.25  # padded rows over real ones; beyond it, the portable kernel wastes less
+
+
+def fits(plan: Plan, capability: tuple[int, int]) -> bool:
+    """Hopper only: on Blackwell the kernel takes 256 queries at once, which would not divide a tile's 384."""
+    if 4 not in flash.installed()[0] or capability[0] != 9 or not plan.video_queries or not plan.video_keys:
+        return False
+    return _blocks(plan.tiling, None).rows <= LARGEST_PADDING * plan.tiling.tokens
+
+
+def is_padded(plan: Plan) -> bool:
+    return bool(_blocks(plan.tiling, plan.key_tiles).short)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
+    return by_text_length(_attend, q, k, v, plan, return_lse)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
+    queries = _padding(plan.tiling, plan.query_tiles, plan.text_queries, q.device)
+    keys = _padding(plan.tiling, plan.key_tiles, plan.longest_text, q.device)
+    options = {"block_sparse_tensors": _block_tables(plan, q.device)}
+    if queries:
+        q = q.index_select(1, queries.sources)
+    if keys:
+        k, v = k.index_select(1, keys.sources), v.index_select(1, keys.sources)
+        options |= {"mask_mod": import_module(f"{__package__}.flash_mask").is_real_key, "aux_tensors": [keys.is_real]}
+    out, lse = flash.installed()[0][4](q, k, v, return_lse, **options)
+    if queries:
+        out = out.index_select(1, queries.places)
+        lse = None if lse is None else lse.index_select(1, queries.places)
+    return out, lse
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    of_tile: dict[int, range]
+    short: frozenset[int]
+    """The blocks that end in padding."""
+    count: int
+
+    @property
+    def rows(self) -> int:
+        return self.count * BLOCK
+
+
+@lru_cache(maxsize=256)
+def _blocks(tiling: Tiling, tiles: Tiles) -> _Blocks:
+    of_tile, short, count = {}, set(), 0
+    for tile, rows in tile_rows(tiling, tiles).items():
+        of_tile[tile] = range(count, count + _block_count(len(rows)))
+        count = of_tile[tile].stop
+        if len(rows) % BLOCK:
+            short.add(count - 1)
+    return _Blocks(of_tile, frozenset(short), count)
+
+
+def _block_count(rows: int) -> int:
+    return -(-rows // BLOCK)
+
+
+class _Padding(NamedTuple):
+    sources: Tensor
+    """For each row of the padded copy, the row that it copies. Padding repeats the first."""
+    places: Tensor
+    """For each real row, where it lies in the padded copy."""
+    is_real: Tensor
+
+
+@lru_cache(maxsize=64)
+def _padding(tiling: Tiling, tiles: Tiles, text: int, device: torch.device) -> _Padding | None:
+    """None if every tile is whole blocks already."""
+    blocks = _blocks(tiling, tiles)
+    if not blocks.short:
+        return None
+    is_real = torch.zeros(blocks.rows + text, dtype=torch.int32, device="cpu")
+    for tile, rows in tile_rows(tiling, tiles).items():
+        start = blocks.of_tile[tile].start * BLOCK
+        is_real[start : start + len(rows)] = 1
+    is_real[blocks.rows :] = 1
+    places = is_real.nonzero()[:, 0]
+    sources = torch.zeros_like(is_real, dtype=torch.long)
+    sources[places] = torch.arange(len(places), device="cpu")
+    return _Padding(*(x.to(device, non_blocking=True) for x in (sources, places, is_real)))
+
+
+class _Table(NamedTuple):
+    """Key blocks, with a column for each query tile and then one for any text queries."""
+
+    counts: Tensor
+    """[columns]"""
+    blocks: Tensor
+    """[most key blocks, columns]"""
+
+
+def _block_tables(plan: Plan, device: torch.device) -> object:
+    """The kernel's four tables: for each head and query block, its masked and its full key blocks, and their counts."""
+    layout = plan.query_tiles, plan.key_tiles, bool(plan.text_queries), _block_count(plan.longest_text)
+    by_window = [_window_tables(plan.tiling, window, *layout, device) for window in plan.heads]
+    windows = _window_of_head(tuple(plan.heads.values()), device)[:, None]
+    columns = _column_of_block(plan.tiling, plan.query_tiles, _block_count(plan.text_queries), device)
+    tensors = []
+    for tables in zip(*by_window):
+        counts = torch.stack([table.counts for table in tables])
+        blocks = pad_sequence([table.blocks for table in tables], batch_first=True).mT.contiguous()
+        tensors += [counts[windows, columns][None], blocks[windows, columns][None]]
+    kind = import_module("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
+    return kind(*tensors, block_size=(BLOCK, BLOCK))
+
+
+@lru_cache(maxsize=8192)
+def _window_of_head(heads_of_window: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
+    numbers = {head: number for number, heads in enumerate(heads_of_window) for head in heads}
+    return torch.tensor([numbers[head] for head in sorted(numbers)], device="cpu").to(device, non_blocking=True)
+
+
+@lru_cache(maxsize=64)
+def _column_of_block(tiling: Tiling, query_tiles: Tiles, text_blocks: int, device: torch.device) -> Tensor:
+    counts = [*map(len, _blocks(tiling, query_tiles).of_tile.values()), text_blocks]
+    return torch.repeat_interleave(torch.tensor(counts, device="cpu")).to(device, non_blocking=True)
+
+
+@lru_cache(maxsize=96)  # of at most 1 MB each at 720p
+def _window_tables(
+    tiling: Tiling,
+    window: Triple,
+    query_tiles: Tiles,
+    key_tiles: Tiles,
+    has_text_queries: bool,
+    text_key_blocks: int,
+    device: torch.device,
+) -> tuple[_Table, _Table]:
+    """The masked key blocks, and the full ones."""
+    keys = _blocks(tiling, key_tiles)
+    seen = list(seen_tiles(tiling, window, query_tiles, key_tiles).values())
+    if has_text_queries:
+        seen.append(tuple(keys.of_tile))
+    # The kernel masks the end of the sequence in the last full block that is listed, so the text goes last.
+    text = range(keys.count, keys.count + text_key_blocks)
+
+    masked, full = [], []
+    for tiles in seen:
+        blocks = [block for tile in tiles for block in keys.of_tile[tile]]
+        masked.append([block for block in blocks if block in keys.short])
+        full.append([*(block for block in blocks if block not in keys.short), *text])
+    return _table(masked, device), _table(full, device)
+
+
+def _table(columns: list[list[int]], device: torch.device) -> _Table:
+    counts = [len(column) for column in columns]
+    longest = max(1, *counts)
+    padded = [column + [0] * (longest - len(column)) for column in columns]
+    counts_tensor, blocks = (torch.tensor(values, dtype=torch.int32, device="cpu") for values in (counts, padded))
+    return _Table(counts_tensor.to(device, non_blocking=True), blocks.T.contiguous().to(device, non_blocking=True))
