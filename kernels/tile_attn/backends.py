@@ -13,12 +13,13 @@ from .optional import Broken, Unusable, notice, summary
 from .plan import Plan
 from .quantise import PRECISIONS, mean_key, round_inputs
 from .trials import Work
-from .triton_backend.configs import Config, candidates
+from .triton_backend.configs import config_for
 from .tuning import fastest
 
 BACKENDS = ("reference", "sdpa", "triton", "flash", "st-attn", "sage")
 SPARSE_ONLY = ("triton", "st-attn")  # they leave exact dense layers to a dense kernel
 WITHOUT_LSE = ("st-attn", "sage")
+INTERPRETED_AS = (9, 0)  # the GPU whose settings Triton's interpreter takes
 TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08}  # Of a self-check's relative error: rounding, with room.
 
 
@@ -106,7 +107,7 @@ def attend(
     if not q.numel() or not plan.video_keys + plan.longest_text:
         out, lse = portable.nothing_seen(q)
     elif backend == "triton":
-        out, lse = _triton(_triton_config(use), precision, q, k, v, plan, key_mean)
+        out, lse = _triton(q, k, v, plan, precision, key_mean)
     elif backend == "flash":
         out, lse = _flash(q, k, v, plan, use, return_lse)
     elif backend == "sage":
@@ -137,11 +138,10 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
         )
 
 
-def _triton(
-    config: Config, precision: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan, key_mean: Tensor | None = None
-) -> dense.Result:
+def _triton(q: Tensor, k: Tensor, v: Tensor, plan: Plan, precision: str, key_mean: Tensor | None) -> dense.Result:
     from .triton_backend import launch
 
+    config = config_for(capability(q.device) if q.is_cuda else INTERPRETED_AS, precision)
     if precision != "exact" and key_mean is None:
         key_mean = mean_key(k, plan)
     return launch.attend(q, k, v, plan, config, precision, key_mean)
@@ -173,20 +173,6 @@ def _auto(use: _Use, work: Work) -> str:
 @cache
 def _dense_backend(use: _Use) -> str:
     return _fastest(_usable(("sdpa", "flash"), use), trials.DENSE_WORK, use)
-
-
-@cache
-def _triton_config(use: _Use) -> Config:
-    """The first that passes a self-check. The last is checked with the backend itself."""
-    if use.device.type != "cuda":
-        return candidates((9, 0), use.precision)[-1]
-    *preferred, plain = candidates(capability(use.device), use.precision)
-    for config in preferred:
-        failure = _compare(partial(_triton, config, use.precision), "sdpa", trials.CROWDED, use)
-        if not failure:
-            return config
-        notice(f"Going on with a slower Triton kernel, without the one for Hopper: {failure}.")
-    return plain
 
 
 def _fastest(names: list[str], work: Work, use: _Use) -> str:

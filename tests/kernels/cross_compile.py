@@ -22,7 +22,7 @@ from triton.runtime import jit
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
 from tile_attn.triton_backend import launch
-from tile_attn.triton_backend.configs import HEAD_DIMS, candidates
+from tile_attn.triton_backend.configs import HEAD_DIMS, config_for
 
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
@@ -81,7 +81,8 @@ def main(archs):
     for arch, precision, head_dim, dtype in product(
         archs, ("exact", "int8", "fp8"), HEAD_DIMS, (torch.bfloat16, torch.float16)
     ):
-        for config in candidates(divmod(arch, 10), precision) if precision != "fp8" or arch >= 89 else ():
+        if precision != "fp8" or arch >= 89:
+            config = config_for(divmod(arch, 10), precision)
             kernels = builds(arch, config, precision, head_dim, dtype)
             fits = all(not build.spilled and build.shared <= SHARED_MEMORY[arch] for build in kernels)
             fits &= not kernels[-1].serialised

@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
-from tile_attn.triton_backend.configs import Config, candidates
+from tile_attn.triton_backend.configs import Config, config_for
 from tile_attn.triton_backend.tables import QueryBlock, tables
 
 from .cross_compile import SHARED_MEMORY, builds
@@ -48,15 +48,13 @@ def test_in_the_interpreter():
     ],
 )
 def test_it_compiles_without_spills_and_within_shared_memory(arch, precision, head_dim, dtype):
-    configs = candidates(divmod(arch, 10), precision)
-    for config in configs if precision == "exact" else configs[:1]:
-        kernels = builds(arch, config, precision, head_dim, dtype)
-        for build in kernels:
-            assert (build.spilled, build.shared <= SHARED_MEMORY[arch]) == (0, True), (build.name, config)
-        assert not kernels[-1].serialised
-        ptx = kernels[-1].ptx
-        assert all(op in ptx for op in (["wgmma", "cp.async.bulk.tensor"] if arch == 90 else ["mma.sync", "cp.async"]))
-        assert {"exact": ".bf16.bf16", "int8": ".s8.s8", "fp8": ".e4m3.e4m3"}[precision] in ptx
+    kernels = builds(arch, config_for(divmod(arch, 10), precision), precision, head_dim, dtype)
+    for build in kernels:
+        assert (build.spilled, build.shared <= SHARED_MEMORY[arch]) == (0, True), build.name
+    assert not kernels[-1].serialised
+    ptx = kernels[-1].ptx
+    assert all(op in ptx for op in (["wgmma", "cp.async.bulk.tensor"] if arch == 90 else ["mma.sync", "cp.async"]))
+    assert {"exact": ".bf16.bf16", "int8": ".s8.s8", "fp8": ".e4m3.e4m3"}[precision] in ptx
 
 
 def blocks_of_heads(table):

@@ -1,1 +1,1 @@
-"""The Triton kernels. Only `launch` and the two kernel files import Triton."""
+"""The Triton kernels. Only `launch` and the kernels' own files import Triton."""

@@ -12,19 +12,15 @@ class Config(NamedTuple):
     stages: int
     descriptors: bool = False
     """Load through tensor descriptors (TMA), not through pointers."""
-    specialised: bool = False
-    """Run `hopper_kernel`, whose warps each have one job."""
 
 
-def candidates(capability: tuple[int, int], precision: str) -> tuple[Config, ...]:
-    """The settings for a GPU, the fastest first. Any after the first are for when it fails its self-check."""
+def config_for(capability: tuple[int, int], precision: str) -> Config:
+    """Hopper's were the fastest of those timed on an H200. The others have only been compiled."""
     if capability[0] == 9:
-        specialised = Config(128, 128, 4, 2 if precision == "exact" else 3, descriptors=True, specialised=True)
         # Two small programs fit on a multiprocessor, where one's softmax overlaps the other's matrix products.
-        plain = Config(64, 128, 4, 3, True) if precision == "fp8" else Config(128, 128, 8, 3, True)
-        return specialised, plain
+        return Config(64, 128, 4, 3, True) if precision == "fp8" else Config(128, 128, 8, 3, True)
     if capability[0] in (10, 11):
-        return (Config(128, 64, 8, 3, True),)
+        return Config(128, 64, 8, 3, True)
     if capability[0] == 8 and precision == "exact":
-        return (Config(64, 64, 4, 2),)
-    return (Config(128, 32, 8, 4 if capability[0] == 12 and precision == "fp8" else 3),)
+        return Config(64, 64, 4, 2)
+    return Config(128, 32, 8, 4 if capability[0] == 12 and precision == "fp8" else 3)

@@ -58,38 +58,19 @@ def attend(
             heads, queries, text_blocks, blocks - text_blocks, plan.video_keys, text_column_stop,
             _slot_count(plan.tiling, plan.query_tiles), _slot_count(plan.tiling, plan.key_tiles),
         )  # fmt: skip
-        launch = _launch_specialised if config.specialised else _launch
-        launch((blocks * heads, batch), (q, k, v), arguments, config, precision)
+        _launch((blocks * heads, batch), (q, k, v), arguments, config, precision)
     return out, lse
-
-
-def _block_shapes(query_rows: int, key_rows: int, head_dim: int, precision: str) -> list[list[int]]:
-    values = [head_dim, key_rows] if precision == "fp8" else [key_rows, head_dim]
-    return [[1, 1, query_rows, head_dim], [1, 1, key_rows, head_dim], [1, 1, *values]]
 
 
 def _launch(grid: tuple[int, int], qkv: tuple[Tensor, ...], arguments: tuple, config: Config, precision: str) -> None:
     head_dim = qkv[0].shape[-1]
-    shapes = _block_shapes(config.block_m, config.block_n, head_dim, precision)
+    values = [head_dim, config.block_n] if precision == "fp8" else [config.block_n, head_dim]
+    shapes = [1, 1, config.block_m, head_dim], [1, 1, config.block_n, head_dim], [1, 1, *values]
     sources = map(TensorDescriptor.from_tensor, qkv, shapes) if config.descriptors else qkv
     attention[grid](
         *sources, *(x.stride()[:3] for x in qkv), *arguments,
         D=head_dim, BLOCK_M=config.block_m, BLOCK_N=config.block_n, PRECISION=precision, TMA=config.descriptors,
         num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
-    )  # fmt: skip
-
-
-def _launch_specialised(
-    grid: tuple[int, int], qkv: tuple[Tensor, ...], arguments: tuple, config: Config, precision: str
-) -> None:
-    from . import hopper_kernel
-
-    head_dim = qkv[0].shape[-1]
-    shapes = _block_shapes(config.block_m // 2, config.block_n, head_dim, precision)
-    hopper_kernel.attention[grid](
-        *map(hopper_kernel.descriptor, qkv, shapes), *arguments,
-        D=head_dim, BLOCK_N=config.block_n, PRECISION=precision, STAGES=config.stages,
-        num_warps=config.warps, maxnreg=hopper_kernel.REGISTERS,
     )  # fmt: skip
 
 

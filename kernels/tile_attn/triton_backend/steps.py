@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""What both attention kernels do alike: walking the tables, and the online softmax in base 2."""
+"""Steps of the attention kernel: walking the tables, and the online softmax in base 2."""
 
 import triton
 import triton.language as tl
