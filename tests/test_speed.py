@@ -108,8 +108,10 @@ def test_each_operator_counts_once_and_in_its_part():
         in_span("attention", lambda: x @ x)()
         torch.nn.functional.scaled_dot_product_attention(x, x, x)
         torch.mm(x[0, 0], x[0, 0]).tanh()
+        with torch.profiler.record_function("attention"):  # the Triton kernel's name
+            x.exp()
     outermost = {event.name: event.cpu_time_total / 1e6 for event in profile.events() if not event.cpu_parent}
-    attention = outermost["attention"] + outermost["aten::scaled_dot_product_attention"]
+    attention = outermost["span of attention"] + outermost["aten::scaled_dot_product_attention"]
     wanted = {"attention": attention, "linear": outermost["aten::mm"], "sending": 0, "waiting": 0}
     assert operator_seconds(profile.events(), x.device) == pytest.approx(wanted)
 

@@ -18,7 +18,8 @@ from torch.autograd.profiler_util import FunctionEvent
 from fastvideo_cli.parallel import devices
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_addmm_activation")
-SPANS = ("attention", "sending", "waiting")  # what `in_span` marks
+# What `in_span` marks, by its event's name. That must not be a GPU kernel's too, as "attention" is.
+SPANS = {f"span of {kind}": kind for kind in ("attention", "sending", "waiting")}
 
 
 class StepTime(NamedTuple):
@@ -27,10 +28,10 @@ class StepTime(NamedTuple):
     waiting_seconds: float  # of the exchange
 
 
-def in_span(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def in_span(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch.profiler.record_function(name):
+        with torch.profiler.record_function(f"span of {kind}"):
             return function(*args, **kwargs)
 
     return run
@@ -38,7 +39,7 @@ def in_span(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _kind(event: FunctionEvent) -> str | None:
     if event.name in SPANS:
-        return event.name
+        return SPANS[event.name]
     if event.name.startswith("aten::") and "scaled_dot_product" in event.name:
         return "attention"
     is_product = event.name.removeprefix("aten::") in PRODUCTS or event.name == "fastvideo::int8_sums"
@@ -51,7 +52,7 @@ def _is_outermost(event: FunctionEvent) -> bool:
 
 
 def operator_seconds(events: list[FunctionEvent], device: torch.device) -> dict[str, float]:
-    seconds = dict.fromkeys((*SPANS, "linear"), 0.0)
+    seconds = dict.fromkeys((*SPANS.values(), "linear"), 0.0)
     for event in events:
         kind = _kind(event)
         if kind is None or not _is_outermost(event):

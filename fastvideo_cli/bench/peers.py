@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import one_hot, pad, scaled_dot_product_attention
 
-from tile_attn import flash, st_attn
+from tile_attn import flash, sage, st_attn
 from tile_attn.backends import attend, check_plan, choose_backend
 from tile_attn.limits import capability
 from tile_attn.plan import Plan
@@ -50,6 +50,8 @@ def dense_flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
 
 def dense_sage(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     choose_backend("sage", q.device, q.dtype, q.shape[-1], "int8")
+    if not sage.fits(plan):
+        raise ValueError(f"it needs {sage.FEWEST_KEYS} tokens or more")
     return partial(attend, q, k, v, plan, "sage", precision="int8")
 
 

@@ -99,7 +99,7 @@ def attend(
     use = _Use(q.device, q.dtype, q.shape[-1], precision)
     if backend in SPARSE_ONLY and precision == "exact" and plan.dense:
         backend = _dense_backend(use)
-    if backend == "sage" and not plan.dense:
+    if backend == "sage" and not sage.fits(plan):
         backend = _auto(use, ())
     if backend in WITHOUT_LSE and return_lse:
         raise _refusal(backend, Unusable("it returns no log-sum-exp, so it cannot serve ring attention"))
@@ -216,7 +216,7 @@ def _unmet_limit(name: str, use: _Use) -> Unusable | None:
 def _failed_check(name: str, use: _Use) -> Broken | None:
     plans = {
         "st-attn": (trials.ST_ATTN,),
-        "sage": (trials.DENSE,),
+        "sage": (trials.LONG_DENSE,),
         "triton": (trials.CROWDED if use.device.type == "cuda" else trials.RAGGED,),
     }.get(name, (trials.RAGGED, trials.DENSE))
 

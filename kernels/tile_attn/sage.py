@@ -6,8 +6,16 @@ from torch import Tensor
 
 from .dense import Result
 from .optional import Unusable, optional_module
+from .plan import Plan
 
 HEAD_DIMS = (64, 128)
+# Version 1 pads its last block with up to 63 keys of score 0, and does not mask them. The real scores average 0 too,
+# so the output shrinks by at most 63 / keys.
+FEWEST_KEYS = 8192
+
+
+def fits(plan: Plan) -> bool:
+    return plan.dense and plan.video_keys >= FEWEST_KEYS
 
 
 def kernel() -> Callable[..., Tensor]:

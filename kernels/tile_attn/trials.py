@@ -12,6 +12,7 @@ DENSE = Plan(Tiling((2, 8, 13), (2, 8, 9)), ((1, 1, 2), (1, 1, 2)))
 # The same with several programs for each of a GPU's multiprocessors, since some races need that to show.
 CROWDED = Plan(Tiling((7, 13, 37), (6, 8, 8)), ((1, 1, 3), (3, 3, 3), (1, 1, 1)) * 2, text_queries=7, text_keys=(7, 3))
 WHOLE_BLOCKS = Plan(Tiling((6, 8, 32), (6, 8, 8)), ((1, 1, 3), (1, 1, 1)), text_queries=7, text_keys=(7, 3))
+LONG_DENSE = Plan(Tiling((5, 40, 41), (6, 8, 8)), ((9, 9, 9),) * 2)  # enough keys for SageAttention
 ST_ATTN = Plan(Tiling((18, 48, 80), (6, 8, 8)), ((3, 3, 3),))
 
 Work = tuple[Plan, ...]

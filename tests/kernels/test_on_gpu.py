@@ -11,7 +11,7 @@ from tile_attn.backends import attend, backend_status, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.optional import Broken
 from tile_attn.plan import Plan
-from tile_attn.trials import random_inputs, relative_error
+from tile_attn.trials import LONG_DENSE, random_inputs, relative_error
 
 from .tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
 
@@ -78,9 +78,9 @@ def test_every_triton_setting(precision, dtype, head_dim):
 
 def test_sage_attention():
     need("sage", precision="int8")
-    plan = replace(RAGGED, windows=((9, 9, 9),) * 2)
+    plan = replace(LONG_DENSE, text_queries=200, text_keys=(200, 9))
     problem = *inputs(plan, 128, torch.bfloat16, GPU), plan
-    assert cosine(attend(*problem, "sage", precision="int8"), expected(*problem)[0]) > COSINE["int8"]
+    assert relative_error(attend(*problem, "sage", precision="int8"), attend(*problem, "sdpa")) < 0.03
 
 
 def test_offsets_past_32_bits():

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import assume, given
 
-from tile_attn import backends, flash, flash_sparse, limits, optional, st_attn, trials, tuning
+from tile_attn import backends, flash, flash_sparse, limits, optional, sage, st_attn, trials, tuning
 from tile_attn.backends import attend, backend_status, check_plan, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
@@ -180,7 +180,14 @@ def test_a_block_sparse_kernel_that_fails_its_check_costs_one_notice(block_spars
     assert len(notices) == 1 and "block-sparse" in notices[0]
 
 
-def test_sage_takes_dense_layers_and_leaves_sparse_ones_to_another_int8_kernel(hopper, install):
+@pytest.fixture
+def short_sage(monkeypatch):
+    assert sage.fits(trials.LONG_DENSE)
+    monkeypatch.setattr(sage, "FEWEST_KEYS", 100)
+    monkeypatch.setattr(trials, "LONG_DENSE", trials.DENSE)
+
+
+def test_sage_takes_long_dense_layers_and_leaves_others_to_another_int8_kernel(hopper, install, short_sage):
     install("sageattention", sageattn=sageattn)
     assert choose_backend("sage", CPU, torch.float32, 64, "int8") == "sage"
     dense = replace(PLAN, windows=((9, 9, 9),) * 2)
@@ -188,10 +195,11 @@ def test_sage_takes_dense_layers_and_leaves_sparse_ones_to_another_int8_kernel(h
     keys = k.clone()
     assert_matches([attend(q, k, v, dense, "sage", precision="int8")], expected(q, keys, v, dense)[:1])
     assert torch.equal(k.nan_to_num(), keys.nan_to_num())
-    assert torch.equal(*(attend(q, k, v, PLAN, name, precision="int8") for name in ("sage", "sdpa")))
+    for plan in (PLAN, replace(WHOLE, windows=dense.windows)):
+        assert torch.equal(*(attend(*inputs(plan), plan, name, precision="int8") for name in ("sage", "sdpa")))
 
 
-def test_a_wrong_sage_is_refused(hopper, install):
+def test_a_wrong_sage_is_refused(hopper, install, short_sage):
     install("sageattention", sageattn=lambda q, k, v, **options: sageattn(q, k, 1.1 * v, **options))
     with pytest.raises(ValueError, match="sage cannot run: its self-check differs"):
         choose_backend("sage", CPU, torch.float32, 64, "int8")
