@@ -6,6 +6,8 @@ import re
 from traceback import format_tb
 
 log = logging.getLogger("fastvideo_cli")
+# Of several exchanges in flight, one times out, and gloo closes the others.
+GLOO_TIMEOUT = r"Timed out waiting \d+ms|timeout caused pair closure"
 LOST_PEER = 3  # the status of a failure that only follows from another rank's; it becomes 1
 # What the CPU's allocator, the CUDA runtime, cuBLAS and cuDNN say, in errors whose type does not show it.
 OUT_OF_MEMORY = re.compile(
@@ -59,7 +61,7 @@ def explain(error: Exception) -> Failure:
         return error
     if isinstance(error, InputError | RunError | OSError):
         return Failure(str(error), 2 if isinstance(error, InputError) else 1)
-    if isinstance(error, RuntimeError) and re.search(r"Timed out waiting \d+ms", str(error)):
+    if isinstance(error, RuntimeError) and re.search(GLOO_TIMEOUT, str(error)):
         return Failure("A rank hangs: the others waited longer than --timeout for it, and have stopped.", LOST_PEER)
     if isinstance(error, RuntimeError) and re.search(r"Connection (closed|reset) by peer|Broken pipe", str(error)):
         return Failure("Another rank has ended. Its own output says why, unless it was killed.", LOST_PEER)

@@ -17,7 +17,7 @@ import ranks
 import tiny
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.cli.ranks import on_ranks as run_ranks
-from fastvideo_cli.messages import Failure, RunError
+from fastvideo_cli.messages import Failure, RunError, explain
 from fastvideo_cli.parallel import launch
 from fastvideo_cli.run import decode
 from fastvideo_cli.run.outputs import claim
@@ -175,6 +175,10 @@ def hang_in_a_step(folder):
 def test_a_rank_stuck_in_a_step_times_the_others_out(quick_workers, model):
     with pytest.raises(Failure, match="--timeout"):
         run_ranks(partial(hang_in_a_step, model()), 2, "cpu")
+
+
+def test_an_exchange_that_another_ones_timeout_closed_is_a_hang_too():
+    assert "--timeout" in explain(RuntimeError("Application timeout caused pair closure")).text
 
 
 def test_killing_the_parent_ends_its_workers_and_keeps_the_steps(model):
