@@ -124,7 +124,7 @@ class AttentionPath:
         rounds = HEAD_GROUPS if ring.size == 1 else 1
         deal = deal_by_work(self.others.work(layer), self.mesh.ulysses.size, rounds)
         out = ulysses(attend_heads, q, k, v, tokens.member_sizes, self.mesh.ulysses, deal)
-        # The same strides and no base, whatever the kernel, or a compiled block would be built anew.
+        # Contiguous and with no base, whatever the kernel, as a compiled block expects of its attention operator.
         out = out.flatten().view(out.shape).detach()
         return nn.functional.pad(out, (0, 0, 0, 0, tokens.spare, 0)) if tokens.spare else out
 

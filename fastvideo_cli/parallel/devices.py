@@ -29,10 +29,15 @@ def default_device() -> str:
     return "cuda" if gpu_count() or has_nvidia_device() else "cpu"
 
 
+def _first_gpu(name: str) -> int:
+    """The N of `cuda:N`, which is the first rank's GPU."""
+    return int(name.partition(":")[2] or 0)
+
+
 def check_device(name: str, local_ranks: int) -> None:
     if name == "cpu":
         return
-    count, first = gpu_count(), int(name.partition(":")[2] or 0)
+    count, first = gpu_count(), _first_gpu(name)
     if not count:
         cause = "This machine has an NVIDIA GPU, but torch" if has_nvidia_device() else "Torch"
         raise InputError(
@@ -50,7 +55,7 @@ def claim_device(name: str) -> torch.device:
     """This rank's device, made current. NCCL needs that before its group starts."""
     if name == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", int(name.partition(":")[2] or 0) + int(os.environ.get("LOCAL_RANK", 0)))
+    device = torch.device("cuda", _first_gpu(name) + int(os.environ.get("LOCAL_RANK", 0)))
     torch.cuda.set_device(device)
     return device
 
@@ -101,11 +106,7 @@ def describe_gpus() -> list[str]:
 
 def total_memory(name: str) -> int:
     """Of one GPU or of the host, without taking any of it."""
-    return (
-        host_memory()
-        if name == "cpu"
-        else torch.cuda.get_device_properties(int(name.partition(":")[2] or 0)).total_memory
-    )
+    return host_memory() if name == "cpu" else torch.cuda.get_device_properties(_first_gpu(name)).total_memory
 
 
 def pinned_bytes(size: int) -> torch.Tensor:
@@ -116,7 +117,7 @@ def capability(name: str) -> tuple[int, int] | None:
     """The compute capability of the first rank's GPU, or None without one."""
     if name == "cpu" or not gpu_count():
         return None
-    return torch.cuda.get_device_capability(int(name.partition(":")[2] or 0))
+    return torch.cuda.get_device_capability(_first_gpu(name))
 
 
 def compiles_fp8(name: str) -> bool:

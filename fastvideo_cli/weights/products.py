@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FP8 = torch.float8_e4m3fn
+from fastvideo_cli.weights.packed import FP8
+
 FORMATS = {"int8": torch.int8, "fp8": FP8}
 ALIGNMENT = 16  # of a layer's two widths, which the GPU's 8-bit products need
 FEWEST_INT8_ROWS = 32  # `_int_mm` refuses 16 or fewer on a GPU

@@ -53,7 +53,8 @@ def choose_backend(
     else:
         # A kernel that the run will not use is not launched: a bad memory access would ruin the CUDA context.
         unused = exact_and_dense and name in SPARSE_ONLY
-        if obstacle := _unmet_limit(name, use) if unused else _obstacle(name, use):
+        obstacle = _unmet_limit(name, use) if unused else _obstacle(name, use)
+        if obstacle:
             raise _refusal(name, obstacle) from obstacle
     if name in SPARSE_ONLY and precision == "exact":
         _dense_backend(use)

@@ -15,7 +15,7 @@ class Config(NamedTuple):
 
 
 def config_for(capability: tuple[int, int], precision: str) -> Config:
-    """Hopper's were the fastest of those timed on an H200. The others have only been compiled."""
+    """Hopper's were within 3% of the fastest timed on an H200. The others have only been compiled."""
     if capability[0] == 9:
         # Two small programs fit on a multiprocessor, where one's softmax overlaps the other's matrix products.
         return Config(64, 128, 4, 3, True) if precision == "fp8" else Config(128, 128, 8, 3, True)

@@ -33,7 +33,7 @@ def attend(
     precision: str = "exact",
     key_mean: Tensor | None = None,
 ) -> Result:
-    batch, queries, heads, _ = q.shape
+    batch, queries, heads, head_dim = q.shape
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
     q, k, v = map(_loadable, (q, k, v))
     text_keys = integers(plan.text_keys or (0,) * batch, q.device)
@@ -53,25 +53,19 @@ def attend(
         # Heads first, as a view. A block shaped [1, rows, 1, D] would take the queries out of shared memory, and ptxas
         # would then wait for each of Hopper's matrix instructions in turn.
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v if precision == "fp8" else v.transpose(1, 2)
-        arguments = (
-            out, lse, table.heads, table.queries, table.keys, text_keys, q_scales, k_scales, v_scales,
+        value_block = [head_dim, config.block_n] if precision == "fp8" else [config.block_n, head_dim]
+        shapes = [1, 1, config.block_m, head_dim], [1, 1, config.block_n, head_dim], [1, 1, *value_block]
+        sources = map(TensorDescriptor.from_tensor, (q, k, v), shapes) if config.descriptors else (q, k, v)
+        attention[blocks * heads, batch](
+            *sources, q.stride()[:3], k.stride()[:3], v.stride()[:3], out, lse,
+            table.heads, table.queries, table.keys, text_keys,
+            q_scales, k_scales, v_scales,
             heads, queries, text_blocks, blocks - text_blocks, plan.video_keys, text_column_stop,
             _slot_count(plan.tiling, plan.query_tiles), _slot_count(plan.tiling, plan.key_tiles),
+            D=head_dim, BLOCK_M=config.block_m, BLOCK_N=config.block_n, PRECISION=precision, TMA=config.descriptors,
+            num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
         )  # fmt: skip
-        _launch((blocks * heads, batch), (q, k, v), arguments, config, precision)
     return out, lse
-
-
-def _launch(grid: tuple[int, int], qkv: tuple[Tensor, ...], arguments: tuple, config: Config, precision: str) -> None:
-    head_dim = qkv[0].shape[-1]
-    values = [head_dim, config.block_n] if precision == "fp8" else [config.block_n, head_dim]
-    shapes = [1, 1, config.block_m, head_dim], [1, 1, config.block_n, head_dim], [1, 1, *values]
-    sources = map(TensorDescriptor.from_tensor, qkv, shapes) if config.descriptors else qkv
-    attention[grid](
-        *sources, *(x.stride()[:3] for x in qkv), *arguments,
-        D=head_dim, BLOCK_M=config.block_m, BLOCK_N=config.block_n, PRECISION=precision, TMA=config.descriptors,
-        num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
-    )  # fmt: skip
 
 
 def _loadable(x: Tensor) -> Tensor:
