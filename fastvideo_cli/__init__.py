@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastvideo_cli.run.accelerate import accelerate_pipeline
-    from fastvideo_cli.run.generator import VideoGenerator
+    from fastvideo_cli.api.accelerate import accelerate_pipeline
+    from fastvideo_cli.api.generator import VideoGenerator
 
 __all__ = ["VideoGenerator", "accelerate_pipeline"]
 
@@ -16,4 +16,4 @@ _HOMES = {"VideoGenerator": "generator", "accelerate_pipeline": "accelerate"}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.run.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.api.{_HOMES[name]}"), name)

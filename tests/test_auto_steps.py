@@ -12,7 +12,7 @@ import pretend_cuda
 from bare_path import LAYERS, random_qkv, shard, unstarted_path
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.strategy import read_strategy
-from fastvideo_cli.run.journal import Entry, Journal
+from fastvideo_cli.outputs.journal import Entry, Journal
 from host_waits import HostWaits
 from oracle import BASE, TILE, Masked, error, latents_of, record, stock
 from ranks import on_ranks

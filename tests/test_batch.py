@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import tiny
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.run import engine
-from fastvideo_cli.run.names import templated_name
+from fastvideo_cli.engine import engine
+from fastvideo_cli.outputs.names import templated_name
 from oracle import BASE, record
 from ranks import command, on_ranks
 

@@ -14,8 +14,8 @@ import pretend_cuda
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.strategy import read_strategy
 from fastvideo_cli.attention.window_errors import ErrorEstimator, candidates
+from fastvideo_cli.outputs.video import write_mp4
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run.video import write_mp4
 from oracle import (
     BASE,
     TILE,

@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
+from fastvideo_cli.engine import engine
+from fastvideo_cli.outputs.video import write_mp4
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.run import engine
-from fastvideo_cli.run.video import write_mp4
 from oracle import BASE, call, error, record, stock, stock_pipeline
 
 SMALL = BASE | {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 2}

@@ -7,7 +7,7 @@ import pytest
 
 import pretend_cuda
 from bare_path import LAYER, bare_path, random_qkv, shard
-from fastvideo_cli.parallel.deal import deal_by_work
+from fastvideo_cli.parallel.heads import deal_by_work
 from host_waits import HostWaits
 from oracle import GRID, TILE, window_mask
 from ranks import on_ranks

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import tiny
+from fastvideo_cli.engine import engine
+from fastvideo_cli.engine.decode import Strips, Tiles, decode, to_bytes
 from fastvideo_cli.messages import RunError
 from fastvideo_cli.models.hunyuan import HunyuanVideo
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run import engine
-from fastvideo_cli.run.decode import Strips, Tiles, decode, to_bytes
 from oracle import BASE, ours, record
 from ranks import on_ranks
 from variants import VARIANTS

@@ -9,9 +9,9 @@ from tokenizers import ByteLevelBPETokenizer
 
 from fastvideo_cli import VideoGenerator, accelerate_pipeline
 from fastvideo_cli.attention.tokens import TokenLayout
+from fastvideo_cli.engine import engine
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.run import engine
 from fastvideo_cli.weights.files import load_small_part
 from oracle import error, latents_of, ours, random_windows, write_strategy
 from pretend_cuda import on_pretend_gpu

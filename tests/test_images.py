@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from fastvideo_cli.jobs import images
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.run import images
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
 

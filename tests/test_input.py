@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from fastvideo_cli.attention.strategy import read_strategy
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.outputs.journal import Entry, Journal
 from fastvideo_cli.planning.profile import load_profile
-from fastvideo_cli.run.journal import Entry, Journal
 from fastvideo_cli.settings.rows import read_rows
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import read_config

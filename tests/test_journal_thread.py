@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.run import engine, journal
+from fastvideo_cli.engine import engine
+from fastvideo_cli.outputs import journal
 from oracle import BASE, latents_of
 
 STEPS = 4

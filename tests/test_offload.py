@@ -13,12 +13,12 @@ import pretend_cuda
 import pretend_streams
 import tiny
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.denoise.host_weights import FlatWeights
+from fastvideo_cli.denoise.prefetch import Prefetcher
+from fastvideo_cli.jobs.memory import Footprint, host_weight_bytes
 from fastvideo_cli.parallel import shared_memory, uploads
 from fastvideo_cli.parallel.mesh import Axis, world
 from fastvideo_cli.parallel.shared_memory import SharedMemory
-from fastvideo_cli.run.host_weights import FlatWeights
-from fastvideo_cli.run.memory import Footprint, host_weight_bytes
-from fastvideo_cli.run.prefetch import Prefetcher
 from fastvideo_cli.settings.schema import Settings
 from oracle import BASE, error, latents_of, ours, record, stock
 from pretend_streams import COMPUTE, LOG

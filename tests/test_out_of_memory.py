@@ -3,8 +3,8 @@
 import pytest
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.engine import decode
 from fastvideo_cli.messages import explain
-from fastvideo_cli.run import decode
 from oracle import BASE
 
 TEXTS = [

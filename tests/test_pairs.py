@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.engine import engine
 from fastvideo_cli.messages import InputError, flag
-from fastvideo_cli.run import engine
 from oracle import error, latents_of, random_windows, stock_pipeline, write_strategy
 from ranks import on_ranks
 from test_products import MOST_ERROR

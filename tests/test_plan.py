@@ -13,7 +13,7 @@ from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.planning.denoising import trace_denoising
 from fastvideo_cli.planning.predict import Planner
 from fastvideo_cli.planning.profile import load_profile
-from fastvideo_cli.run.weightless import blank_job, describe
+from fastvideo_cli.planning.weightless import blank_job, describe
 from fastvideo_cli.settings.sources import gather, known_models, preset_files
 from oracle import TILE, latents_of
 from ranks import on_ranks

@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 
 import tiny
 from fastvideo_cli import VideoGenerator, accelerate_pipeline
+from fastvideo_cli.jobs.job import prepare
+from fastvideo_cli.jobs.resolve import resolve_layout, resolve_machine
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import CONFIG_FILES
-from fastvideo_cli.run.job import prepare
-from fastvideo_cli.run.resolve import resolve_layout, resolve_machine
-from fastvideo_cli.run.weightless import describe
-from fastvideo_cli.settings.layers import read_flags
+from fastvideo_cli.planning.weightless import describe
+from fastvideo_cli.settings.overrides import read_flags
 from fastvideo_cli.settings.sources import gather, known_models
 from oracle import BASE, call, error, latents_of, record, stock_pipeline
 from variants import SMALL, VARIANTS
@@ -168,7 +168,7 @@ def test_a_length_that_cogvideox_is_not_made_for_is_kept_with_a_notice(preset, f
 def test_a_record_older_than_timed_decoding_decodes_at_timestep_zero(fastvideo, model, monkeypatch):
     frames = []
     monkeypatch.setattr(
-        "fastvideo_cli.run.engine.write_mp4", lambda path, video, *_: (frames.append(video.numpy()), path.touch())
+        "fastvideo_cli.engine.engine.write_mp4", lambda path, video, *_: (frames.append(video.numpy()), path.touch())
     )
     folder, size = model("ltx-timed-vae"), {"height": 64, "width": 64, "num_frames": 9}
     notices = fastvideo("generate", model_path=folder, output_path="new.mp4", **BASE | size).stderr

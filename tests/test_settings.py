@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.settings.layers import read_flags
+from fastvideo_cli.settings.overrides import read_flags
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import gather
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pretend_cuda
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.bench.meter import in_span, operator_seconds
+from fastvideo_cli.jobs import backend
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.run import backend
 from oracle import BASE, TILE, error, latents_of, random_windows, stock, write_strategy
 from ranks import command, on_ranks
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.run.memory import footprint
-from fastvideo_cli.run.weightless import weightless_parts
-from fastvideo_cli.settings.layers import read_flags
+from fastvideo_cli.jobs.memory import footprint
+from fastvideo_cli.planning.weightless import weightless_parts
+from fastvideo_cli.settings.overrides import read_flags
 from oracle import error, latents_of, record
 from variants import Variant
 
@@ -17,7 +17,7 @@ TINY = {"height": 32, "width": 32, "num_frames": 5}
 def frames(monkeypatch):
     written = []
     monkeypatch.setattr(
-        "fastvideo_cli.run.engine.write_mp4", lambda path, video, *_: (written.append(video.numpy()), path.touch())
+        "fastvideo_cli.engine.engine.write_mp4", lambda path, video, *_: (written.append(video.numpy()), path.touch())
     )
     return written
 

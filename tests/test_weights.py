@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 import pretend_cuda
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.engine import engine
+from fastvideo_cli.jobs.memory import Footprint
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.run import engine
-from fastvideo_cli.run.memory import Footprint
 from oracle import BASE, TILE, call, error, latents_of, ours, record, stock, stock_pipeline
 from ranks import on_ranks
 from variants import VARIANTS

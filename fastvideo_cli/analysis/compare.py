@@ -12,8 +12,8 @@ import av
 import torch
 
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.run.outputs import atomic, read_record
-from fastvideo_cli.run.video import write_mp4
+from fastvideo_cli.outputs.target import atomic, read_record
+from fastvideo_cli.outputs.video import write_mp4
 
 
 def _frames(path: Path) -> Iterator[av.VideoFrame]:

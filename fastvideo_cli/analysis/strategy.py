@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from fastvideo_cli.attention.strategy import Strategy
+from fastvideo_cli.jobs.resolve import DEFAULT_TILE
 from fastvideo_cli.messages import notice, times
-from fastvideo_cli.run.resolve import DEFAULT_TILE
 from tile_attn.geometry import Tiling, Triple
 
 SHOWN_WINDOWS = 10

@@ -15,8 +15,8 @@ from fastvideo_cli.attention.schedule import Schedule, tiling_for
 from fastvideo_cli.attention.stale import OldKeys
 from fastvideo_cli.attention.strategy import Strategy, of_heads
 from fastvideo_cli.attention.tokens import TokenLayout, by_frames, by_tiles
-from fastvideo_cli.parallel.deal import Heads, Work, deal_by_work
 from fastvideo_cli.parallel.exchange import all_sum
+from fastvideo_cli.parallel.heads import Heads, Work, deal_by_work
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis, Mesh
 from fastvideo_cli.parallel.ulysses import ulysses

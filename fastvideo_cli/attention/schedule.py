@@ -7,7 +7,7 @@ from math import ceil, prod
 from statistics import fmean
 
 from fastvideo_cli.attention.strategy import DENSE, Strategy, Windows
-from fastvideo_cli.parallel.deal import Work
+from fastvideo_cli.parallel.heads import Work
 from fastvideo_cli.settings.schema import Acceleration
 from tile_attn.geometry import Tiling, Triple
 

@@ -14,7 +14,7 @@ from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.ring import Keys, Parcel
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Windows, of_heads
-from fastvideo_cli.parallel.deal import Heads, Work, deal_by_work
+from fastvideo_cli.parallel.heads import Heads, Work, deal_by_work
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Axis
 

@@ -4,14 +4,14 @@ import torch
 
 from fastvideo_cli.attention.strategy import Windows, read_strategy
 from fastvideo_cli.bench.step import typical_steps
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.resolve import DEFAULT_TILE, resolve, resolve_layout, resolve_machine
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.resolve import DEFAULT_TILE, resolve, resolve_layout, resolve_machine
-from fastvideo_cli.run.weightless import blank_job, describe, with_layers
-from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.planning.weightless import blank_job, describe, with_layers
+from fastvideo_cli.settings.overrides import Layer
 from fastvideo_cli.weights.quantized import check_products
 from tile_attn.geometry import Tiling, Triple
 

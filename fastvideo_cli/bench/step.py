@@ -12,15 +12,15 @@ from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.path import AttentionPath
 from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.bench.meter import Meter, StepTime, in_span
+from fastvideo_cli.denoise.denoiser import Denoiser
+from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.jobs.backend import backend_for
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.hooks import Call, Proceed, around
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run.backend import backend_for
-from fastvideo_cli.run.denoiser import Denoiser
-from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.offload import Offload
-from fastvideo_cli.run.weightless import blank_embeddings, made_up_weights, weightless_parts, weightless_pipeline
+from fastvideo_cli.planning.weightless import blank_embeddings, made_up_weights, weightless_parts, weightless_pipeline
 from fastvideo_cli.weights.build import Recipe, build_transformer, empty_model, fill
 
 

@@ -10,7 +10,7 @@ import typer
 from fastvideo_cli.cli.console import gigabytes, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.settings.layers import LAYOUT, Layer, fixed_window, read_value
+from fastvideo_cli.settings.overrides import LAYOUT, Layer, fixed_window, read_value
 from fastvideo_cli.settings.sources import gather
 
 app = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
@@ -96,7 +96,7 @@ def step(
     given = fixed_window(gather(config or (), flags))
 
     from fastvideo_cli.bench.problem import step_problem
-    from fastvideo_cli.cli.ranks import on_ranks
+    from fastvideo_cli.pool.ranks import on_ranks
 
     family, job = step_problem(given, layers, repeats)
     raise typer.Exit(

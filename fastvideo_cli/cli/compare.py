@@ -9,7 +9,7 @@ import typer
 from fastvideo_cli.cli.console import plain, print_table
 from fastvideo_cli.cli.flags import AsJson, command
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.settings.overrides import Layer
 
 
 @command(("overwrite",))
@@ -22,7 +22,7 @@ def compare(
 ) -> None:
     """PSNR and SSIM between two videos, and what differs between their records."""
     from fastvideo_cli.analysis.compare import compare_records, measure, write_side_by_side
-    from fastvideo_cli.run.outputs import check_new
+    from fastvideo_cli.outputs.target import check_new
 
     if side_by_side and side_by_side.suffix.lower() != ".mp4":
         raise InputError(f"--side-by-side {side_by_side}: the video is an mp4, so end the name in .mp4.")

@@ -9,7 +9,7 @@ import typer
 from fastvideo_cli.cli.console import gigabytes
 from fastvideo_cli.cli.flags import command
 from fastvideo_cli.messages import InputError, RunError, is_first_rank
-from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.settings.overrides import Layer
 
 OPTIONAL = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "st-attn", "fastvideo-kernel", "sageattention")
 
@@ -19,11 +19,11 @@ def doctor(flags: Layer) -> None:
     """Check this machine: devices, versions, attention backends and an exchange between ranks."""
     import torch
 
-    from fastvideo_cli.cli.ranks import on_ranks
+    from fastvideo_cli.engine.record import versions
+    from fastvideo_cli.jobs.resolve import resolve_machine
     from fastvideo_cli.parallel import devices
     from fastvideo_cli.parallel.layout import local_ranks
-    from fastvideo_cli.run.record import versions
-    from fastvideo_cli.run.resolve import resolve_machine
+    from fastvideo_cli.pool.ranks import on_ranks
 
     given = resolve_machine({"model_path": ""} | flags)
     if is_first_rank():

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 
 from fastvideo_cli.cli.console import report_failure, route_notices
 from fastvideo_cli.messages import Failure, explain, flag
-from fastvideo_cli.settings.layers import read_flags
+from fastvideo_cli.settings.overrides import read_flags
 from fastvideo_cli.settings.schema import GROUPS, REPEATS, Settings, extra, having
 
 Command = Callable[..., None]

@@ -6,7 +6,7 @@ import typer
 
 from fastvideo_cli.cli.flags import Configs, command
 from fastvideo_cli.cli.imports import importing
-from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.settings.overrides import Layer
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import gather
 

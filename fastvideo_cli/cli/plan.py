@@ -14,7 +14,7 @@ from fastvideo_cli.cli.console import gigabytes, plain, print_table, say
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.messages import InputError, flag, notice
-from fastvideo_cli.settings.layers import LAYOUT, Layer, fixed_window
+from fastvideo_cli.settings.overrides import LAYOUT, Layer, fixed_window
 from fastvideo_cli.settings.schema import REPEATS, Settings, having
 from fastvideo_cli.settings.sources import gather
 
@@ -52,7 +52,7 @@ def plan(
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # the few real tensors are small, and threads only wait on them
     with importing("torch"):
         from fastvideo_cli.planning.predict import Planner
-        from fastvideo_cli.run.weightless import describe
+        from fastvideo_cli.planning.weightless import describe
 
         planner = Planner(describe(given["model_path"]), profile, given)
     predictions = planner.predict_all()
@@ -116,11 +116,11 @@ def calibrate(
     """Measure this machine, in about a minute, as a profile for `fastvideo plan --gpu FILE`."""
     import yaml
 
-    from fastvideo_cli.cli.ranks import on_ranks
+    from fastvideo_cli.jobs.resolve import resolve_machine
+    from fastvideo_cli.outputs.target import check_new, write_bytes
     from fastvideo_cli.parallel.devices import check_device
     from fastvideo_cli.planning import calibrate as calibration
-    from fastvideo_cli.run.outputs import check_new, write_bytes
-    from fastvideo_cli.run.resolve import resolve_machine
+    from fastvideo_cli.pool.ranks import on_ranks
 
     device = resolve_machine({"model_path": ""} | flags)["device"]
     check_device(device, 1)

@@ -11,20 +11,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.cli.console import say, summarise
 from fastvideo_cli.cli.imports import importing
-from fastvideo_cli.cli.ranks import on_ranks
+from fastvideo_cli.engine.engine import Engine
+from fastvideo_cli.engine.record import to_json
+from fastvideo_cli.jobs import batch
+from fastvideo_cli.jobs.backend import backend_for, check_backend
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError, RunError, explain, log, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, open_checkpoint, shipped_checkpoint
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.parallel.mesh import Axis, join, launched_ranks, world
-from fastvideo_cli.parallel.queue import share
-from fastvideo_cli.run import batch
-from fastvideo_cli.run.backend import backend_for, check_backend
-from fastvideo_cli.run.engine import Engine
-from fastvideo_cli.run.model import Model
-from fastvideo_cli.run.record import to_json
-from fastvideo_cli.run.resolve import resolve_machine
-from fastvideo_cli.settings.layers import NOT_SETTINGS, Layer
+from fastvideo_cli.pool.queue import share
+from fastvideo_cli.pool.ranks import on_ranks
+from fastvideo_cli.settings.overrides import NOT_SETTINGS, Layer
 from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.weights.files import part_class

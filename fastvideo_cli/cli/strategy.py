@@ -8,7 +8,7 @@ import typer
 from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import command
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.settings.layers import Layer, read_value
+from fastvideo_cli.settings.overrides import Layer, read_value
 
 
 @command(("tile", "overwrite"))
@@ -22,7 +22,7 @@ def strategy(
     """Check a strategy file, and print its density and its commonest windows."""
     from fastvideo_cli.analysis.strategy import Survey, draw
     from fastvideo_cli.attention.strategy import read_strategy, to_flat
-    from fastvideo_cli.run.outputs import check_new, write_bytes
+    from fastvideo_cli.outputs.target import check_new, write_bytes
 
     for path in filter(None, (export, png)):
         check_new(path, flags.get("overwrite", False), inputs=[file])

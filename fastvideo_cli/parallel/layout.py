@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastvideo_cli.messages import InputError, flag
 from fastvideo_cli.parallel.mesh import launched_ranks
-from fastvideo_cli.settings.layers import LAYOUT, Layer
+from fastvideo_cli.settings.overrides import LAYOUT, Layer
 
 EVEN_ENOUGH = 1.1  # the busiest Ulysses rank's heads, over the mean
 

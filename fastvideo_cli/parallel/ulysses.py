@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fastvideo_cli.parallel.deal import Deal, Heads
 from fastvideo_cli.parallel.exchange import all_to_all_4D
+from fastvideo_cli.parallel.heads import Deal, Heads
 from fastvideo_cli.parallel.mesh import Axis
 
 # Attention over whole sequences of the given heads: q, k, v, heads -> output.

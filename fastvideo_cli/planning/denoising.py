@@ -13,16 +13,16 @@ import torch.distributed as dist
 from torch import nn
 
 from fastvideo_cli.attention.strategy import Strategy, Windows
+from fastvideo_cli.denoise.denoiser import Denoiser, old_keys_bytes
+from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.engine.components import Parts
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Axis, Mesh, divide
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
-from fastvideo_cli.run.denoiser import Denoiser, old_keys_bytes
-from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.offload import Offload
-from fastvideo_cli.run.pipeline import Parts
-from fastvideo_cli.run.weightless import blank_embeddings, made_up_weights, weightless_pipeline
+from fastvideo_cli.planning.weightless import blank_embeddings, made_up_weights, weightless_pipeline
 from fastvideo_cli.weights.build import Recipe, build_transformer
 
 MOST_ROWS = 8  # of a strategy's distinct rows of windows; more are sampled

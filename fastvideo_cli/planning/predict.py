@@ -6,6 +6,10 @@ from functools import cache
 
 import torch
 
+from fastvideo_cli.denoise.offload import choose_offload
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
+from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.layout import Layout, count_ranks, layouts, matching
@@ -13,12 +17,8 @@ from fastvideo_cli.planning.denoising import Denoising, trace_denoising
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.vae import Stage, trace_decoding, trace_encoding
-from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
-from fastvideo_cli.run.offload import choose_offload
-from fastvideo_cli.run.resolve import resolve, resolve_layout
-from fastvideo_cli.run.weightless import blank_job, weightless_parts
-from fastvideo_cli.settings.layers import LAYOUT, Layer, merge
+from fastvideo_cli.planning.weightless import blank_job, weightless_parts
+from fastvideo_cli.settings.overrides import LAYOUT, Layer, merge
 from fastvideo_cli.settings.schema import Settings
 
 RESERVE = 0.05  # of a GPU's memory, for its context, NCCL and the allocator's slack

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastvideo_cli.engine.decode import first_split
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
-from fastvideo_cli.run.decode import first_split
 
 TRACED_CHUNKS = 3  # a causal VAE's caches are full by then
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.settings.documents import MAX_CONFIG_BYTES, Entry, Pairs, decode, json_tree, read_text
-from fastvideo_cli.settings.layers import Layer, read_layer
+from fastvideo_cli.settings.overrides import Layer, read_layer
 
 MAX_BATCH_BYTES = 256 << 20
 MAX_ROWS = 1_000_000

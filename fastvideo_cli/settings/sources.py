@@ -14,7 +14,7 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.documents import Pairs, read_tree
 from fastvideo_cli.settings.foreign import translate
-from fastvideo_cli.settings.layers import Layer, merge, read_layer
+from fastvideo_cli.settings.overrides import Layer, merge, read_layer
 from fastvideo_cli.settings.recognise import KnownModel, recognise
 from fastvideo_cli.settings.schema import Settings, incidental
 

@@ -13,11 +13,11 @@ import psutil
 import torch
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.jobs import batch
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.run import batch
-from fastvideo_cli.run.journal import Entry, Journal
-from fastvideo_cli.run.model import Model
-from fastvideo_cli.run.resolve import resolve_machine
+from fastvideo_cli.outputs.journal import Entry, Journal
 from fastvideo_cli.settings.rows import read_rows
 from fastvideo_cli.settings.sources import gather
 

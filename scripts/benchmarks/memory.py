@@ -12,11 +12,11 @@ import torch
 from diffusers import WanTransformer3DModel
 from torch.profiler import ProfilerActivity, profile
 
+from fastvideo_cli.api.accelerate import accelerate_pipeline
+from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run.accelerate import accelerate_pipeline
-from fastvideo_cli.run.resolve import resolve
-from fastvideo_cli.run.weightless import (
+from fastvideo_cli.planning.weightless import (
     blank_embeddings,
     blank_job,
     describe,

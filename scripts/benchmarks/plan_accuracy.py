@@ -13,8 +13,8 @@ from fastvideo_cli.bench.step import random_model, time_ours, typical_steps
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.planning.predict import Planner
 from fastvideo_cli.planning.profile import load_profile
-from fastvideo_cli.run.weightless import blank_job, describe, with_layers
-from fastvideo_cli.settings.layers import merge
+from fastvideo_cli.planning.weightless import blank_job, describe, with_layers
+from fastvideo_cli.settings.overrides import merge
 from fastvideo_cli.settings.sources import gather
 
 CASES = {

@@ -17,8 +17,8 @@ import torch
 
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.window_errors import candidates
-from fastvideo_cli.run.decode import to_bytes
-from fastvideo_cli.run.pipeline import assemble
+from fastvideo_cli.engine.components import assemble
+from fastvideo_cli.engine.decode import to_bytes
 from tile_attn.backends import choose_backend
 
 DEMO_PROMPTS = [

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastvideo_cli.jobs.resolve import shift_key
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.run.resolve import shift_key
 from fastvideo_cli.settings.schema import Settings
 
 # So that nothing bends the noise levels that `--timesteps` names.

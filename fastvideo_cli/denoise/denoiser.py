@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvideo_cli.api.accelerate import follow_calls, new_path, route_attention, shard_tokens
 from fastvideo_cli.attention.stale import kept_rows
+from fastvideo_cli.denoise.cfg_parallel import GuidanceHalves
+from fastvideo_cli.denoise.compiling import compile_blocks
+from fastvideo_cli.denoise.cross_attention_cache import PromptKeys
+from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.denoise.schedulers import make_scheduler
+from fastvideo_cli.denoise.step_cache import StepCache
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.hooks import around
+from fastvideo_cli.outputs.journal import Journal, Replay
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run.accelerate import follow_calls, new_path, route_attention, shard_tokens
-from fastvideo_cli.run.compiling import compile_blocks
-from fastvideo_cli.run.guidance import GuidanceHalves
-from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.journal import Journal, Replay
-from fastvideo_cli.run.offload import Offload
-from fastvideo_cli.run.prompt_keys import PromptKeys
-from fastvideo_cli.run.sampling import make_scheduler
-from fastvideo_cli.run.step_cache import StepCache
 from fastvideo_cli.settings.schema import Settings
 
 

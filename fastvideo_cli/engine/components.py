@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.engine.fast_vae import speed_up_vae
+from fastvideo_cli.jobs.dtypes import narrow_decoder
+from fastvideo_cli.jobs.memory import part_dtype
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, parts
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run.fast_vae import speed_up_vae
-from fastvideo_cli.run.memory import part_dtype
-from fastvideo_cli.run.offload import Offload
-from fastvideo_cli.run.vae_dtype import narrow_decoder
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import Recipe, build_transformer
 from fastvideo_cli.weights.files import load_model, load_small_part, part_class

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
+from fastvideo_cli.denoise.denoiser import Denoiser
+from fastvideo_cli.jobs.dtypes import auto_dtype, decoder_dtype
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.checkpoint import Checkpoint, parts
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run.denoiser import Denoiser
-from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.vae_dtype import auto_dtype, decoder_dtype
-from fastvideo_cli.settings.layers import LAYOUT
+from fastvideo_cli.settings.overrides import LAYOUT
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import RECORD_VERSION
 

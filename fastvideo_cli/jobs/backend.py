@@ -8,11 +8,11 @@ from fastvideo_cli.attention.blocks import member_tiles
 from fastvideo_cli.attention.path import HEAD_GROUPS
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Windows, of_heads
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.parallel.deal import deal_in_order
 from fastvideo_cli.parallel.devices import DTYPES
-from fastvideo_cli.run.job import Job
+from fastvideo_cli.parallel.heads import deal_in_order
 from fastvideo_cli.settings.schema import Acceleration, Settings
 from tile_attn.backends import WITHOUT_LSE, check_plan, choose_backend
 from tile_attn.plan import Plan

@@ -11,9 +11,9 @@ import tqdm
 from fastvideo_cli.cli.console import notices_said, report_failure, route_notices
 from fastvideo_cli.messages import Failure, explain
 from fastvideo_cli.parallel.devices import claim_device
-from fastvideo_cli.parallel.launch import Abort, launch
 from fastvideo_cli.parallel.mesh import launched_ranks, world
-from fastvideo_cli.parallel.watchdog import watched
+from fastvideo_cli.pool.launch import Abort, launch
+from fastvideo_cli.pool.watchdog import watched
 
 
 def on_ranks(work: Callable[[], int], ranks: int, device: str, timeout: float = 600) -> int:

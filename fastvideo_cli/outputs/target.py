@@ -17,7 +17,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError, RunError, flag
-from fastvideo_cli.run.names import LONGEST_NAME, automatic_names
+from fastvideo_cli.outputs.names import LONGEST_NAME, automatic_names
 from fastvideo_cli.settings.schema import Settings
 
 OTHER_FORMATS = (".gif", ".webm", ".mov", ".mkv", ".avi", ".webp", ".png", ".jpg", ".jpeg", ".json")

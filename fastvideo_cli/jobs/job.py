@@ -12,12 +12,12 @@ from PIL.Image import Image
 
 from fastvideo_cli.attention.schedule import Schedule, count_dense_steps, tiling_for
 from fastvideo_cli.attention.strategy import Strategy, read_strategy
+from fastvideo_cli.jobs import images
+from fastvideo_cli.jobs.resolve import resolve, size_at_equal_area
 from fastvideo_cli.messages import InputError, flag, log, times
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.run import images
-from fastvideo_cli.run.resolve import resolve, size_at_equal_area
 from fastvideo_cli.settings.corrections import correction
-from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.settings.overrides import Layer
 from fastvideo_cli.settings.schema import Settings
 
 NOTICEABLE_CROP = 1.06  # more than rounding a size accounts for

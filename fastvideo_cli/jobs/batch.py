@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fastvideo_cli.jobs.job import Job, draw_seed
+from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.run.job import Job, draw_seed
-from fastvideo_cli.run.model import Model
-from fastvideo_cli.run.names import templated_name
-from fastvideo_cli.run.outputs import EXTRAS, find_target, named_file
-from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.outputs.names import templated_name
+from fastvideo_cli.outputs.target import EXTRAS, find_target, named_file
+from fastvideo_cli.settings.overrides import Layer
 from fastvideo_cli.settings.rows import MAX_ROWS, Row
 from fastvideo_cli.settings.schema import Attention
-from fastvideo_cli.weights.recipes import FILE_SETTINGS
+from fastvideo_cli.weights.spec import FILE_SETTINGS
 
 ERRORS_SHOWN = 50
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fastvideo_cli.messages import explain
-from fastvideo_cli.parallel.launch import Abort
 from fastvideo_cli.parallel.mesh import PATIENT
+from fastvideo_cli.pool.launch import Abort
 
 BEAT = 0.5  # seconds
 

@@ -4,16 +4,16 @@ from typing import Any
 
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.denoise.step_cache import StepCache
+from fastvideo_cli.jobs.backend import pick_backend
+from fastvideo_cli.jobs.job import with_strategy
+from fastvideo_cli.jobs.resolve import resolve_attention, resolve_layout
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.hooks import Call, Proceed, after, around, before
 from fastvideo_cli.parallel.mesh import Mesh, join
-from fastvideo_cli.run.backend import pick_backend
-from fastvideo_cli.run.job import with_strategy
-from fastvideo_cli.run.resolve import resolve_attention, resolve_layout
-from fastvideo_cli.run.step_cache import StepCache
-from fastvideo_cli.settings.layers import merge, read_keywords
+from fastvideo_cli.settings.overrides import merge, read_keywords
 from fastvideo_cli.settings.schema import Acceleration
 
 EXPERTS = ("transformer", "transformer_2")

@@ -3,24 +3,24 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from fastvideo_cli.api.accelerate import EXPERTS
+from fastvideo_cli.engine.record import fingerprint_files, fingerprint_model, versions
+from fastvideo_cli.jobs.job import Job, prepare
+from fastvideo_cli.jobs.memory import most_replicas
+from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import Checkpoint
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.outputs.target import EXTRAS
 from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.parallel.mesh import Axis
-from fastvideo_cli.run.accelerate import EXPERTS
-from fastvideo_cli.run.job import Job, prepare
-from fastvideo_cli.run.memory import most_replicas
-from fastvideo_cli.run.outputs import EXTRAS
-from fastvideo_cli.run.record import fingerprint_files, fingerprint_model, versions
-from fastvideo_cli.run.resolve import resolve, resolve_layout
-from fastvideo_cli.settings.layers import LAYOUT, Layer, merge
+from fastvideo_cli.settings.overrides import LAYOUT, Layer, merge
 from fastvideo_cli.settings.schema import LOAD, Settings, having
 from fastvideo_cli.weights.build import Recipe
 from fastvideo_cli.weights.files import check_parts, download
 from fastvideo_cli.weights.quantized import check_products
-from fastvideo_cli.weights.recipes import FILE_SETTINGS, Files, locate, read_recipe, sources
+from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, locate, read_recipe, sources
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fastvideo_cli.engine.components import Parts, assemble
+from fastvideo_cli.engine.fast_vae import speed_up_vae
+from fastvideo_cli.jobs.dtypes import narrow_decoder
+from fastvideo_cli.jobs.job import Job, with_strategy
+from fastvideo_cli.jobs.memory import part_dtype
+from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
 from fastvideo_cli.models.family import Configs, Family
 from fastvideo_cli.parallel.devices import DTYPES
-from fastvideo_cli.run.fast_vae import speed_up_vae
-from fastvideo_cli.run.job import Job, with_strategy
-from fastvideo_cli.run.memory import part_dtype
-from fastvideo_cli.run.pipeline import Parts, assemble
-from fastvideo_cli.run.resolve import resolve
-from fastvideo_cli.run.vae_dtype import narrow_decoder
-from fastvideo_cli.settings.layers import Layer
+from fastvideo_cli.settings.overrides import Layer
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model
 from fastvideo_cli.weights.files import Weights, part_class

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastvideo_cli.denoise.host_weights import FlatWeights
 from fastvideo_cli.parallel.uploads import Upload, Uploader
-from fastvideo_cli.run.host_weights import FlatWeights
 
 
 @dataclass

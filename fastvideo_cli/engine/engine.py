@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.strategy import to_ours
+from fastvideo_cli.denoise.denoiser import Denoiser, check_old_keys_fit
+from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.engine.components import assemble, encode_images_once, encode_prompts, load_parts
+from fastvideo_cli.engine.decode import decode, first_split
+from fastvideo_cli.engine.prompts import check_prompts
+from fastvideo_cli.engine.record import Record, Stages, make_record, to_json
+from fastvideo_cli.engine.trace import traced
+from fastvideo_cli.jobs.backend import backend_for
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.memory import footprint
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.outputs.journal import Journal
+from fastvideo_cli.outputs.target import atomic, claim, record_path, save_latents, workspace, write_bytes
+from fastvideo_cli.outputs.video import write_mp4
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.run.backend import backend_for
-from fastvideo_cli.run.decode import decode, first_split
-from fastvideo_cli.run.denoiser import Denoiser, check_old_keys_fit
-from fastvideo_cli.run.job import Job
-from fastvideo_cli.run.journal import Journal
-from fastvideo_cli.run.memory import footprint
-from fastvideo_cli.run.model import Model
-from fastvideo_cli.run.offload import Offload
-from fastvideo_cli.run.outputs import atomic, claim, record_path, save_latents, workspace, write_bytes
-from fastvideo_cli.run.pipeline import assemble, encode_images_once, encode_prompts, load_parts
-from fastvideo_cli.run.prompts import check_prompts
-from fastvideo_cli.run.record import Record, Stages, make_record, to_json
-from fastvideo_cli.run.trace import traced
-from fastvideo_cli.run.video import write_mp4
 from fastvideo_cli.settings.schema import Settings
 
 

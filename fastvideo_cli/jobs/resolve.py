@@ -7,7 +7,7 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import choose_layout, count_ranks
 from fastvideo_cli.settings.corrections import correction
-from fastvideo_cli.settings.layers import NOT_SETTINGS, SPARSE_ONLY, Layer
+from fastvideo_cli.settings.overrides import NOT_SETTINGS, SPARSE_ONLY, Layer
 from fastvideo_cli.settings.schema import Parallel, Settings
 
 DEFAULT_TILE = (6, 8, 8)

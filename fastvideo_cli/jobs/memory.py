@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fastvideo_cli.jobs.dtypes import decoder_dtype, narrow_decoder
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES, total_memory
-from fastvideo_cli.run.vae_dtype import decoder_dtype, narrow_decoder
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model, takes_fp8
 from fastvideo_cli.weights.files import part_class
-from fastvideo_cli.weights.recipes import Files
+from fastvideo_cli.weights.spec import Files
 
 USABLE = 0.85  # of free memory; the rest is left for the allocator and the libraries' workspaces
 # A block's peak, in rows of the model's width per token, as traced by `fastvideo plan`.

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from fastvideo_cli.outputs.target import atomic
 from fastvideo_cli.parallel.mesh import Axis
-from fastvideo_cli.run.outputs import atomic
 
 
 @contextmanager

@@ -4,16 +4,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from fastvideo_cli.engine.engine import Engine
+from fastvideo_cli.jobs.backend import check_backend
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.parallel.mesh import join, require_launcher, world
-from fastvideo_cli.run.backend import check_backend
-from fastvideo_cli.run.engine import Engine
-from fastvideo_cli.run.model import Model
-from fastvideo_cli.run.resolve import resolve_machine
-from fastvideo_cli.settings.layers import Layer, read_keywords
+from fastvideo_cli.settings.overrides import Layer, read_keywords
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.settings.sources import gather
 

@@ -1,0 +1,1 @@
+"""A loaded model, and the path of one video through it: encode, denoise, decode and write."""

@@ -1,0 +1,1 @@
+"""From settings to checked jobs, before any weights are loaded."""

@@ -1,0 +1,1 @@
+"""Start ranks, watch over them, and run jobs on them."""
