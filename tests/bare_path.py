@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.path import AttentionPath
 from fastvideo_cli.attention.strategy import Strategy
-from fastvideo_cli.parallel.mesh import join
+from fastvideo_cli.parallel.mesh import init_mesh
 from fastvideo_cli.settings.schema import Acceleration
 from oracle import window_mask
 
@@ -28,7 +28,7 @@ def unstarted_path(heads, windows=None, device="cpu", backend="sdpa", steps=1, *
     sparse = {"attention": "sta"} if "tile" in settings else {}
     settings = Acceleration(**{"num_gpus": ranks, "sp_size": ranks, "ring_degree": 1} | sparse | settings)
     pipe = SimpleNamespace(scheduler=SimpleNamespace(timesteps=range(steps), step=lambda: None))
-    path = AttentionPath(join(torch.device(device), settings), Clock(pipe), len(LAYERS), heads, linear=False)
+    path = AttentionPath(init_mesh(torch.device(device), settings), Clock(pipe), len(LAYERS), heads, linear=False)
     path.layers = {layer: number for number, layer in enumerate(LAYERS)}
     path.configure(settings, windows and Strategy(((tuple(windows),) * len(LAYERS),)), backend)
     return path

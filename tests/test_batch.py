@@ -34,8 +34,8 @@ def write_jobs(*rows):
 
 
 def test_a_prompt_file_with_vbenchs_names(generate, fastvideo, monkeypatch):
-    loads, load = [], engine.load_parts
-    monkeypatch.setattr(engine, "load_parts", lambda *args: loads.append(1) or load(*args))
+    loads, load = [], engine.load_components
+    monkeypatch.setattr(engine, "load_components", lambda *args: loads.append(1) or load(*args))
     Path("p.txt").write_bytes("a fox, red\r\n\r\n a cat \r\n".encode("utf-16"))
     batch = {"prompt_txt": "p.txt", "num_videos_per_prompt": 2, "output_name": "{prompt}-{index}.mp4", "seed": 5}
     videos = generate(**batch).stdout.splitlines()
@@ -59,7 +59,7 @@ def test_drawn_seeds_are_distinct_and_recorded(generate):
 
 
 def test_every_row_is_checked_before_loading(generate, monkeypatch):
-    monkeypatch.setattr(engine, "load_parts", None)
+    monkeypatch.setattr(engine, "load_components", None)
     good = {"prompt": "a fox", "output_path": "A.mp4"}
     rows = [
         good,

@@ -159,7 +159,7 @@ def test_the_cache_follows_its_definition(model):
 def block_calls(folder, settings):
     generator, calls = VideoGenerator.from_pretrained(folder, **settings), []
     for name in ("transformer", "transformer_2"):
-        generator._engine.parts[name].blocks[1].ffn.register_forward_hook(lambda *_, name=name: calls.append(name))
+        generator._engine.components[name].blocks[1].ffn.register_forward_hook(lambda *_, name=name: calls.append(name))
     return [(latents_of(generator), record()["skipped_steps"]) for _ in range(2)], calls
 
 

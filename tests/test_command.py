@@ -157,7 +157,7 @@ def test_a_failed_write_leaves_the_old_video_and_nothing_else(generate, monkeypa
     ],
 )
 def test_bad_input_is_refused_before_weights_load(generate, monkeypatch, settings, message):
-    monkeypatch.setattr(engine, "load_parts", None)
+    monkeypatch.setattr(engine, "load_components", None)
     Path("file").touch()
     Path("mine.json").write_text('{"height": 32}')
     Path("other").mkdir()

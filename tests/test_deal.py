@@ -7,7 +7,7 @@ import pytest
 
 import pretend_cuda
 from bare_path import LAYER, bare_path, random_qkv, shard
-from fastvideo_cli.parallel.heads import deal_by_work
+from fastvideo_cli.parallel.heads import assign_by_work
 from host_waits import HostWaits
 from oracle import GRID, TILE, window_mask
 from ranks import on_ranks
@@ -20,7 +20,7 @@ def busiest(work, hands):
 @pytest.mark.parametrize(("heads", "ranks"), [(40, 8), (12, 8), (3, 4), (11, 2)])
 def test_every_head_is_dealt_once_and_the_exchanges_keep_their_sizes(heads, ranks):
     work = tuple(random.Random(0).choices([1, 9, 27, 300], k=heads))
-    deal, equal = deal_by_work(work, ranks, 4), deal_by_work((7,) * heads, ranks, 4)
+    deal, equal = assign_by_work(work, ranks, 4), assign_by_work((7,) * heads, ranks, 4)
     assert sorted(deal.order) == list(range(heads)) and deal.counts == equal.counts
     assert equal.order == tuple(range(heads))  # so nothing is reordered
 
@@ -29,13 +29,13 @@ def test_a_deal_is_close_to_the_best_of_an_exhaustive_search():
     draw, dealt, best = random.Random(0), 0, 0
     for _ in range(50):
         work = tuple(draw.choices([27, 45, 60, 150, 300], k=10))
-        dealt += busiest(work, map(deal_by_work(work, 2, 4).heads_of, range(2)))
+        dealt += busiest(work, map(assign_by_work(work, 2, 4).heads_of, range(2)))
         best += min(busiest(work, [hand, set(range(10)) - set(hand)]) for hand in combinations(range(10), 5))
     assert best <= dealt < 1.01 * best
 
 
 def test_the_heaviest_head_goes_to_the_rank_with_fewer_heads():
-    deal = deal_by_work((10, 1, 1), 2, 4)
+    deal = assign_by_work((10, 1, 1), 2, 4)
     assert [deal.heads_of(rank) for rank in range(2)] == [(1, 2), (0,)]
 
 

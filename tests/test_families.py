@@ -12,7 +12,7 @@ from fastvideo_cli.attention.tokens import TokenLayout
 from fastvideo_cli.engine import engine
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.weights.files import load_small_part
+from fastvideo_cli.weights.files import load_small_component
 from oracle import error, latents_of, ours, random_windows, write_strategy
 from pretend_cuda import on_pretend_gpu
 from ranks import on_ranks
@@ -67,7 +67,7 @@ def test_a_family_runs_on_two_pretend_gpus(model, name):
 def test_a_family_runs_in_bf16_with_stocks_fp32_modules(model, name):
     variant = VARIANTS[name]
     generator = VideoGenerator.from_pretrained(model(variant.model), dtype="bf16", **variant.ours())
-    parts = generator._engine.parts
+    parts = generator._engine.components
     wan_vae = name.startswith(("wan", "sana"))
     precise = {"vae": torch.float32, "image_encoder": torch.float32} if wan_vae else {}
     pipe = variant.load(model(variant.model), dtype={"default": torch.bfloat16} | precise)
@@ -147,5 +147,5 @@ def test_a_byte_level_vocabulary_under_llamas_name_keeps_its_ids(tmp_path):
     core = ByteLevelBPETokenizer()
     core.train_from_iterator(["a red fox runs"] * 3, vocab_size=300, show_progress=False)
     core.save("tokenizer.json")
-    loaded = load_small_part("transformers", "LlamaTokenizerFast", tmp_path)
+    loaded = load_small_component("transformers", "LlamaTokenizerFast", tmp_path)
     assert loaded("a red fox\n runs", add_special_tokens=False).input_ids == core.encode("a red fox\n runs").ids

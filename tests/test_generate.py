@@ -84,7 +84,7 @@ def test_two_pretend_gpus_give_the_cpus_latents(model):
 
 
 def loaded_encoders(folder):
-    return VideoGenerator.from_pretrained(folder)._engine.parts["text_encoder"] is not None
+    return VideoGenerator.from_pretrained(folder)._engine.components["text_encoder"] is not None
 
 
 def test_only_the_first_rank_loads_the_text_encoder(model):

@@ -40,8 +40,8 @@ def test_messy_files_give_the_clean_result(encoding):
     assert read_config(save("a.YML", yaml.safe_dump(MESSY, allow_unicode=True), encoding)) == CLEAN
     assert read_config(save("a.Json", json.dumps(MESSY, indent="\t"), encoding)) == CLEAN
     rows = read_rows({"jobs": save("a.jsonl", f"\n{json.dumps(MESSY, ensure_ascii=False)}\n" * 2, encoding)})
-    assert [row.layer for row in rows] == [CLEAN] * 2
-    assert [row.layer["prompt"] for row in read_rows({"prompt_txt": save("p.txt", " a\n狐 \n", encoding)})] == [
+    assert [row.overrides for row in rows] == [CLEAN] * 2
+    assert [row.overrides["prompt"] for row in read_rows({"prompt_txt": save("p.txt", " a\n狐 \n", encoding)})] == [
         "a",
         "狐",
     ]

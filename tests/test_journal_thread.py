@@ -21,7 +21,7 @@ def steps_on_disk():
 
 def test_a_slow_write_overlaps_the_next_step_and_no_other(model, monkeypatch):
     generator = VideoGenerator.from_pretrained(model(), **SMALL)
-    clock, transformer = generator._engine.denoiser.path.clock, generator._engine.parts["transformer"]
+    clock, transformer = generator._engine.denoiser.path.clock, generator._engine.components["transformer"]
     computed = [threading.Event() for _ in range(STEPS + 1)]
     overlapped, at_step_end, at_decoding = [], [], []
 

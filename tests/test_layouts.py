@@ -16,10 +16,10 @@ import collectives
 import pretend_cuda
 import tiny
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.attention.blocks import count_tokens, member_tiles
+from fastvideo_cli.attention.blocks import count_tokens, ring_tiles
 from fastvideo_cli.attention.ring import Keys
 from fastvideo_cli.parallel.layout import choose_layout
-from fastvideo_cli.parallel.mesh import Axis
+from fastvideo_cli.parallel.mesh import Group
 from oracle import BASE, TILE, error, latents_of, ours, random_windows, stock, write_strategy
 from ranks import on_ranks
 from tile_attn.geometry import Tiling
@@ -110,8 +110,12 @@ def test_a_ring_shares_one_key_mean_in_8_bits(model):
 
 
 def bytes_received(rows):
-    seen, axis, tiling = collectives.watch(), Axis.of(torch.distributed.group.WORLD), Tiling((30, 48, 80), (6, 8, 8))
-    tokens, totals = count_tokens(tiling, member_tiles(tiling, axis.size)[axis.rank]), []
+    seen, axis, tiling = (
+        collectives.watch(),
+        Group.of(torch.distributed.process_group.WORLD),
+        Tiling((30, 48, 80), (6, 8, 8)),
+    )
+    tokens, totals = count_tokens(tiling, ring_tiles(tiling, axis.size)[axis.rank]), []
     for windows in rows:
         keys = torch.zeros(1, tokens, len(windows), 1)
         for parcel in Keys(keys, keys, tiling, axis).fresh(windows):
@@ -132,7 +136,7 @@ def test_a_sparse_ring_moves_a_quarter_of_the_bytes():
 def share_held(folder):
     generator = VideoGenerator.from_pretrained(folder, shard_weights=True, **BASE)
     latents_of(generator)
-    weights = list(generator._engine.parts["transformer"].parameters())
+    weights = list(generator._engine.components["transformer"].parameters())
     return sum(getattr(x, "_local_tensor", x).numel() for x in weights) / sum(x.numel() for x in weights)
 
 
@@ -142,7 +146,7 @@ def test_four_ranks_hold_about_a_quarter_of_the_weights(model):
 
 def encoder_calls(folder, settings):
     generator, calls = VideoGenerator.from_pretrained(folder, **settings), []
-    parts = generator._engine.parts
+    parts = generator._engine.components
     for name, module in [
         ("text", parts["text_encoder"]),
         ("image", parts["image_encoder"]),

@@ -17,7 +17,7 @@ from fastvideo_cli.denoise.host_weights import FlatWeights
 from fastvideo_cli.denoise.prefetch import Prefetcher
 from fastvideo_cli.jobs.memory import Footprint, host_weight_bytes
 from fastvideo_cli.parallel import shared_memory, uploads
-from fastvideo_cli.parallel.mesh import Axis, world
+from fastvideo_cli.parallel.mesh import Group, init_world
 from fastvideo_cli.parallel.shared_memory import SharedMemory
 from fastvideo_cli.settings.schema import Settings
 from oracle import BASE, error, latents_of, ours, record, stock
@@ -31,12 +31,12 @@ EXPERTS = ("transformer", "transformer_2")
 
 
 def offloaded_weights(generator):
-    parts = generator._engine.parts
+    parts = generator._engine.components
     return [weight for name in ("text_encoder", *EXPERTS) if parts.get(name) for weight in parts[name].parameters()]
 
 
 def blocks_of(generator):
-    parts = generator._engine.parts
+    parts = generator._engine.components
     return [block for name in EXPERTS if parts.get(name) for block in parts[name].blocks]
 
 
@@ -181,7 +181,7 @@ def compiled_mixed_blocks(device, backend, width, tokens):
     """Our result, that of the same compiled blocks without offloading, and how many graphs ours took."""
     blocks = [MixedBlock(width) for _ in range(5)]
     resident = [block.to(device) for block in copy.deepcopy(blocks)]
-    memory, counter = SharedMemory(Axis(), takes_part=True), CompileCounterWithBackend(backend)
+    memory, counter = SharedMemory(Group(), takes_part=True), CompileCounterWithBackend(backend)
     flat = [FlatWeights(block, memory) for block in blocks]
     for block in blocks + resident:
         block.forward = torch.compile(block.forward, backend=counter)
@@ -208,9 +208,9 @@ def shared_video(folder):
     """The latents, and a weight as this rank sees it after the first rank has changed its own."""
     pretend_cuda.install()
     generator = VideoGenerator.from_pretrained(folder, **ON_GPU, offload="model", cfg_parallel=True)
-    latents, everyone = latents_of(generator), generator._engine.mesh.everyone
+    latents, everyone = latents_of(generator), generator._engine.mesh.world
     weights = [block.scale_shift_table for block in blocks_of(generator)]
-    everyone.from_leader(lambda: [weight.fill_(7) for weight in weights])
+    everyone.run_on_rank0(lambda: [weight.fill_(7) for weight in weights])
     return latents, torch.cat(weights).unique().tolist()
 
 
@@ -221,8 +221,8 @@ def test_the_ranks_of_a_node_share_one_copy_of_the_weights(model):
 
 def share_on_two_nodes():
     """Ranks 0 and 2 are on one node, rank 1 is on another, and rank 3 offloads nothing."""
-    everyone = world(CPU)
-    pids, reach = everyone.collect(os.getpid()), shared_memory.MemoryFile.open
+    everyone = init_world(CPU)
+    pids, reach = everyone.all_gather_object(os.getpid()), shared_memory.MemoryFile.open
     shared_memory.MemoryFile.open = lambda file: reach(file) if pids.index(file.pid) % 2 == everyone.rank % 2 else None
     memory = SharedMemory(everyone, takes_part=everyone.rank != 3)
     sizes = [] if everyone.rank == 3 else [5000, 3]
@@ -262,7 +262,7 @@ def test_real_streams_keep_their_order(width, tokens):
 
 @pytest.mark.gpu
 def test_a_prefetched_block_does_not_wait_for_the_device():
-    device, memory = torch.device("cuda", 0), SharedMemory(Axis(), takes_part=True)
+    device, memory = torch.device("cuda", 0), SharedMemory(Group(), takes_part=True)
     first, second, third = (FlatWeights(MixedBlock(256), memory) for _ in range(3))
     prefetcher = Prefetcher(device, len(first.buffer))
     with prefetcher.onloaded(first, second):

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 import collectives
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.attention.blocks import member_tiles
+from fastvideo_cli.attention.blocks import ring_tiles
 from fastvideo_cli.parallel import devices
 from oracle import BASE, GRID, TILE, error, ours, random_windows, record, stock, window_mask, write_strategy
 from ranks import on_ranks
@@ -42,7 +42,7 @@ def owners(sparse):
     if not sparse:
         return torch.arange(175) // 88
     tile = torch.cartesian_prod(*map(torch.arange, GRID)) // 2 @ torch.tensor([12, 4, 1])
-    return torch.isin(tile, torch.tensor(member_tiles(Tiling(GRID, TILE), 2)[1]))
+    return torch.isin(tile, torch.tensor(ring_tiles(Tiling(GRID, TILE), 2)[1]))
 
 
 def late(*args):

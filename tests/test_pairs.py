@@ -109,7 +109,7 @@ def test_pairs_work_and_the_layout_does_not_change_the_video(base):
 
 
 def refusals(runs):
-    engine.load_parts, messages = None, []
+    engine.load_components, messages = None, []
     for settings in runs:
         with pytest.raises(InputError) as caught:
             VideoGenerator.from_pretrained(**settings)

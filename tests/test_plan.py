@@ -41,7 +41,7 @@ def test_traced_collectives_equal_a_real_runs(model, name):
     settings = VARIANTS[name].ours() | ({"dtype": "fp32"} if name == "sana" else CLOSE) | {"num_gpus": 4}
     planner = Planner(describe(model(name)), load_profile("h100"), settings | {"model_path": model(name)})
     layouts = planner.layouts(settings)
-    traced = [planner.predict(planner.given, layout).denoising for layout in layouts]
+    traced = [planner.predict(planner.overrides, layout).denoising for layout in layouts]
     real = on_ranks(4, counted, model(name), settings, [layout._asdict() for layout in layouts])[0]
     assert len(layouts) == 5 and [(one["collectives"], one["bytes_received"]) for one in traced] == real
 
@@ -61,9 +61,9 @@ def test_every_presets_real_shapes_trace(preset):
     given = gather(preset, {"window": (3, 3, 3)} if preset.endswith("-sta") else {})
     assert known_models()[given["model_path"].lower()]["configs"]
     planner = Planner(family := describe(given["model_path"]), load_profile("h100"), given)
-    job = blank_job(planner.given | Layout(2, 2, 1, False, 1)._asdict(), family)
+    job = blank_job(planner.overrides | Layout(2, 2, 1, False, 1)._asdict(), family)
     run, (time, space), settings = (
-        trace_denoising(job, family, planner.parts, planner.profile),
+        trace_denoising(job, family, planner.components, planner.profile),
         family.compression,
         job.settings,
     )

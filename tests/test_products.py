@@ -9,7 +9,7 @@ from torch import nn
 import pretend_cuda
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.weights.packed import Packed, PackedLinear
+from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight
 from fastvideo_cli.weights.products import FORMATS, FP8, largest_int8_weight
 from fastvideo_cli.weights.quantized import QuantizedLinear, quantize_linear
 from oracle import BASE, call, error, latents_of, ours, record, stock, stock_pipeline
@@ -66,7 +66,7 @@ def test_a_tokens_result_does_not_depend_on_the_others_and_extremes_stay_right(p
 
 @pytest.mark.parametrize("scale", [None, torch.full((1, 1), 0.5)])
 def test_an_fp8_files_values_are_not_rounded_again(scale):
-    stored = Packed(torch.randn(16, 32).to(FP8), scale)
+    stored = QuantizedWeight(torch.randn(16, 32).to(FP8), scale)
     quantized = quantize_linear(PackedLinear(stored, None), FP8)
     assert torch.equal(quantized.packed.unpack(torch.float32), stored.unpack(torch.float32))
 
@@ -74,7 +74,9 @@ def test_an_fp8_files_values_are_not_rounded_again(scale):
 @each_precision
 def test_weights_are_held_once_in_8_bits_and_the_record_says_so(model, precision):
     generator = VideoGenerator.from_pretrained(model(), **BASE | SMALL, linear_precision=precision)
-    matrices = [x for x in generator._engine.parts["transformer"].blocks.parameters() if x.ndim == 2 and x.shape[1] > 1]
+    matrices = [
+        x for x in generator._engine.components["transformer"].blocks.parameters() if x.ndim == 2 and x.shape[1] > 1
+    ]
     originals = [x for x in stock_pipeline(model()).transformer.blocks.parameters() if x.ndim == 2]
     assert {x.dtype for x in matrices} == {FORMATS[precision]}
     assert sum(x.nbytes for x in matrices) == sum(x.numel() for x in originals)
@@ -86,7 +88,7 @@ def test_weights_are_held_once_in_8_bits_and_the_record_says_so(model, precision
 def test_every_family_takes_them(model, name):
     variant = VARIANTS[name]
     generator = VideoGenerator.from_pretrained(model(variant.model), **variant.ours(), linear_precision="int8")
-    assert any(isinstance(layer, QuantizedLinear) for layer in generator._engine.parts["transformer"].modules())
+    assert any(isinstance(layer, QuantizedLinear) for layer in generator._engine.components["transformer"].modules())
     assert error(latents_of(generator), variant.stock(variant.load(model(variant.model)))) < MOST_ERROR["int8"]
 
 

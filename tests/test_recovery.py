@@ -105,7 +105,7 @@ def test_after_a_failed_decode_the_same_command_only_decodes(fastvideo, model, m
 
 def test_a_nan_stops_the_run_at_its_step(model):
     generator = VideoGenerator.from_pretrained(model(), **SMALL, attention_precision="int8")
-    clock, block = generator._engine.denoiser.path.clock, generator._engine.parts["transformer"].blocks[1]
+    clock, block = generator._engine.denoiser.path.clock, generator._engine.components["transformer"].blocks[1]
     block.register_forward_hook(
         lambda _, args, output: output * torch.nan if (clock.step, clock.branch) == (1, 1) else output
     )

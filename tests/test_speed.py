@@ -18,7 +18,7 @@ from ranks import command, on_ranks
 
 
 def test_fusing_keeps_one_copy_of_the_weights(model):
-    transformer = VideoGenerator.from_pretrained(model())._engine.parts["transformer"]
+    transformer = VideoGenerator.from_pretrained(model())._engine.components["transformer"]
     stored = load_file(f"{model()}/transformer/diffusion_pytorch_model.safetensors")
     assert transformer.blocks[0].attn1.to_qkv.out_features == 3 * 48
     assert sum(x.numel() for x in transformer.parameters()) == sum(x.numel() for x in stored.values())
@@ -27,7 +27,9 @@ def test_fusing_keeps_one_copy_of_the_weights(model):
 @pytest.mark.parametrize(("free", "calls"), [(1 << 40, 2), (1000, 6)])
 def test_the_prompts_keys_are_computed_once_per_branch_where_memory_allows(model, monkeypatch, free, calls):
     generator, seen = VideoGenerator.from_pretrained(model(), **BASE), []
-    generator._engine.parts["transformer"].blocks[1].attn2.to_k.layer.register_forward_hook(lambda *_: seen.append(1))
+    generator._engine.components["transformer"].blocks[1].attn2.to_k.layer.register_forward_hook(
+        lambda *_: seen.append(1)
+    )
     monkeypatch.setattr(devices, "free_memory", lambda device: free)
     for prompt in ("a fox", "a cat"):
         assert error(latents_of(generator, prompt=prompt), stock(model(), prompt=prompt)) < 1e-4
@@ -57,7 +59,7 @@ def syncs_in_a_second_video(folder, settings):
     pretend_cuda.install()
     generator, syncs = VideoGenerator.from_pretrained(folder, device="cuda", dtype="fp32", **settings), Syncs()
     latents_of(generator)
-    for block in generator._engine.parts["transformer"].blocks:
+    for block in generator._engine.components["transformer"].blocks:
         block.register_forward_pre_hook(lambda *_: setattr(syncs, "inside", True))
         block.register_forward_hook(lambda *_: setattr(syncs, "inside", False))
     with syncs:

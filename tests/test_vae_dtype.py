@@ -5,7 +5,7 @@ import torch
 
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.jobs.memory import footprint
-from fastvideo_cli.planning.weightless import weightless_parts
+from fastvideo_cli.planning.weightless import weightless_components
 from fastvideo_cli.settings.overrides import read_flags
 from oracle import error, latents_of, record
 from variants import Variant
@@ -40,8 +40,8 @@ def test_wan_encodes_an_image_in_fp32_and_decodes_in_the_narrow_dtype(model, fra
     assert 0 < error(torch.from_numpy(frames[0]), exact) <= 1.5 * error(stocks, exact)
 
     family, settings = generator._model.family, generator._model.settings
-    loaded = list(generator._engine.parts["vae"].parameters())
-    planned = list(weightless_parts(family, settings)["vae"].parameters())
+    loaded = list(generator._engine.components["vae"].parameters())
+    planned = list(weightless_components(family, settings)["vae"].parameters())
     assert [weight.dtype for weight in planned] == [weight.dtype for weight in loaded]
     assert footprint(family, settings, {}).vae == sum(weight.nbytes for weight in loaded)
 
@@ -53,7 +53,7 @@ def test_another_vae_takes_the_dtype_whole_and_still_encodes_an_image(model, fra
     latents = latents_of(generator)
     assert latents.dtype == torch.float32
     assert 1e-6 < error(latents, variant.stock(variant.load(folder))) < 2e-2
-    assert {weight.dtype for weight in generator._engine.parts["vae"].parameters()} == {torch.float16}
+    assert {weight.dtype for weight in generator._engine.components["vae"].parameters()} == {torch.float16}
     assert record()["approximations"] == ["fp16 decoding", "fp16 text encoding"]
 
 

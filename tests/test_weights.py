@@ -186,7 +186,9 @@ def test_a_single_file_equals_its_dequantised_weights_and_takes_a_lora(model, ki
     settings = BASE | SMALL | {"transformer_path": write_single_file(kind, pipe.transformer)}
     generator = VideoGenerator.from_pretrained("folder", **settings)
     assert error(latents_of(generator), call(pipe, **SMALL)) < 1e-4
-    assert generator._engine.parts["transformer"].blocks[0].ffn.net[2].weight.itemsize == (4 if kind == "fp32" else 1)
+    assert generator._engine.components["transformer"].blocks[0].ffn.net[2].weight.itemsize == (
+        4 if kind == "fp32" else 1
+    )
 
     diff = 0.05 * torch.randn(32, 64)
     changes = write_lora("l.safetensors", pipe.transformer, **{"blocks.0.ffn.2.diff": diff})
@@ -205,7 +207,7 @@ def test_a_small_lora_survives_fp8(model):
     def held(**settings):
         transformer = VideoGenerator.from_pretrained(
             model("wan-many-heads"), weight_dtype="fp8", **settings
-        )._engine.parts["transformer"]
+        )._engine.components["transformer"]
         layers = [transformer.get_submodule(name.replace("to_k", "to_k.layer")) for name in LAYERS[1:4]]
         assert {layer.weight.dtype for layer in layers} == {torch.float8_e4m3fn}
         return torch.cat([layer(torch.eye(layer.weight.shape[1])).sub(layer.bias).T.flatten() for layer in layers])
@@ -221,7 +223,7 @@ def timesteps_seen(folder, **settings):
         [],
     )
     for name in ("transformer", "transformer_2"):
-        if expert := generator._engine.parts.get(name):
+        if expert := generator._engine.components.get(name):
             expert.register_forward_pre_hook(lambda _, args: seen.append(args[1].item()))
     return latents_of(generator), seen
 
@@ -257,7 +259,7 @@ def offloaded(folder, settings, videos):
     """The latents, and the parts on the device whenever a block runs."""
     pretend_cuda.install()
     generator = VideoGenerator.from_pretrained(folder, device="cuda", dtype="fp32", **settings)
-    parts, seen = generator._engine.parts, set()
+    parts, seen = generator._engine.components, set()
     watched = {name: parts[name] for name in ("text_encoder", "transformer", "transformer_2") if parts[name]}
     watched["second block"] = parts["transformer"].blocks[1]
     for name in ("transformer", "transformer_2"):
@@ -324,7 +326,7 @@ def test_a_small_host_gets_a_warning(model, monkeypatch, caplog):
     ],
 )
 def test_weights_that_cannot_work_are_refused_before_loading(fastvideo, model, monkeypatch, settings, message):
-    monkeypatch.setattr(engine, "load_parts", None)
+    monkeypatch.setattr(engine, "load_components", None)
     save_file({"x.lora_A.weight": torch.ones(1, 1), "x.lora_B.weight": torch.ones(1, 1)}, "other.safetensors")
     np.zeros(9).tofile("cut.gguf"), np.zeros(9).tofile("l.pt")
     assert message in fastvideo("generate", model_path=model(), prompt="a fox", **settings, status=2).stderr

@@ -12,7 +12,7 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.hooks import Call, Proceed, after, around, before
-from fastvideo_cli.parallel.mesh import Mesh, join
+from fastvideo_cli.parallel.mesh import Mesh, init_mesh
 from fastvideo_cli.settings.overrides import merge, read_keywords
 from fastvideo_cli.settings.schema import Acceleration
 
@@ -69,21 +69,21 @@ def accelerate_pipeline(pipe: Any, **settings: Any) -> Any:
     It takes the attention and parallel settings. Under torchrun, put the pipeline on this rank's device first,
     and call it on every rank with the same arguments and an equally seeded generator.
     """
-    given = merge(read_keywords(settings))
+    overrides = merge(read_keywords(settings))
     taken = [name for name in Acceleration.model_fields if name not in NEEDS_GENERATOR]
-    if others := sorted(name for name, value in given.items() if name not in taken and value is not False):
+    if others := sorted(name for name, value in overrides.items() if name not in taken and value is not False):
         raise InputError(f"accelerate_pipeline takes {', '.join(taken)}; not {', '.join(others)}. Use VideoGenerator.")
     family, device = _family_of(pipe), pipe._execution_device
     path = getattr(pipe, "_fastvideo_path", None)
     layout = path.settings.model_dump(include={"num_gpus", "sp_size", "ring_degree"}) if path else {}
-    if changed := [name for name in layout if given.get(name, layout[name]) != layout[name]]:
+    if changed := [name for name in layout if overrides.get(name, layout[name]) != layout[name]]:
         raise InputError(f"This pipeline is already accelerated, with another {changed[0]}. Load it again.")
-    given, strategy, _ = with_strategy(given, family)
-    given = resolve_attention(resolve_layout(given | layout | {"cfg_parallel": False}, family), family)
-    chosen = Acceleration(**{name: value for name, value in given.items() if name in taken})
+    overrides, strategy, _ = with_strategy(overrides, family)
+    overrides = resolve_attention(resolve_layout(overrides | layout | {"cfg_parallel": False}, family), family)
+    chosen = Acceleration(**{name: value for name, value in overrides.items() if name in taken})
     backend = pick_backend(chosen, family, device, pipe.transformer.dtype)
     if path is None:
-        path = pipe._fastvideo_path = new_path(pipe, family, join(device, chosen))
+        path = pipe._fastvideo_path = new_path(pipe, family, init_mesh(device, chosen))
         cache = StepCache(family, path)
         for transformer in filter(None, (getattr(pipe, name, None) for name in EXPERTS)):
             route_attention(transformer, family, path)

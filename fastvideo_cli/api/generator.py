@@ -12,16 +12,16 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import join, require_launcher, world
-from fastvideo_cli.settings.overrides import Layer, read_keywords
+from fastvideo_cli.parallel.mesh import init_mesh, init_world, require_launcher
+from fastvideo_cli.settings.overrides import Overrides, read_keywords
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.settings.sources import gather
 
 Source = str | os.PathLike
 
 
-def _refuse_batches(given: Layer) -> None:
-    if names := [name for name in (*Batch.model_fields, "dp_size") if given.get(name, 1) != 1]:
+def _refuse_batches(overrides: Overrides) -> None:
+    if names := [name for name in (*Batch.model_fields, "dp_size") if overrides.get(name, 1) != 1]:
         raise InputError(
             f"{names[0]} is for batches, which the command makes. In Python, call generate_video in a loop."
         )
@@ -38,24 +38,24 @@ class VideoGenerator:
         cls, model_path: Source | None = None, *, config: Source | Sequence[Source] = (), **settings: Any
     ) -> "VideoGenerator":
         """Settings have the flags' names, with underscores. They become the defaults of every video."""
-        given = resolve_machine(gather(config, read_keywords({"model_path": model_path, **settings})))
-        _refuse_batches(given)
-        require_launcher(given["num_gpus"])
-        check_device(given["device"], local_ranks(given["num_gpus"]))
-        self, device = cls(), claim_device(given["device"])
-        model = self._model = Model.open(open_checkpoint(given["model_path"]), given)
-        model.check_ranks_agree(world(device))
+        overrides = resolve_machine(gather(config, read_keywords({"model_path": model_path, **settings})))
+        _refuse_batches(overrides)
+        require_launcher(overrides["num_gpus"])
+        check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
+        self, device = cls(), claim_device(overrides["device"])
+        model = self._model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
+        model.check_ranks_agree(init_world(device))
         check_backend(model.settings, model.family, device)
         model.fetch()
-        world(device).collect(None)  # a slow download is waited for here, where waiting has no limit
-        self._engine = Engine(model, join(device, model.settings))
+        init_world(device).all_gather_object(None)  # a slow download is waited for here, where waiting has no limit
+        self._engine = Engine(model, init_mesh(device, model.settings))
         return self
 
     def generate_video(self, prompt: str | None = None, **settings: Any) -> str:
         """Make one video, unless it is there already, and return its path."""
         layer = read_keywords({"prompt": prompt, **settings})
         _refuse_batches(layer)
-        video, record = self._engine.make(self._engine.mesh.control.from_leader(lambda: self._model.job(layer)))
+        video, record = self._engine.make(self._engine.mesh.replica.run_on_rank0(lambda: self._model.job(layer)))
         if record is None:
             notice(f"{video} is already made with these settings. Pass overwrite=True to make it again.")
         return str(video)

@@ -51,9 +51,9 @@ class WindowChooser:
         """This waits for the device, if there are any."""
         if not self.unread:
             return
-        halves, windows = self.mesh.guidance, candidates(self.schedule.tiling)
+        halves, windows = self.mesh.cfg, candidates(self.schedule.tiling)
         own = torch.stack(list(self.unread.values()))
-        conditional = all_gather(own[None], 0, [1] * halves.size, halves.group)[0]
+        conditional = all_gather(own[None], 0, [1] * halves.size, halves.process_group)[0]
         for step_and_layer, picks in zip(self.unread, conditional.tolist()):
             self.schedule.chosen[step_and_layer] = tuple(windows[pick] for pick in picks)
         self.unread.clear()
@@ -66,7 +66,7 @@ class WindowChooser:
     def _pick(self, layer: int, qkv: tuple[Tensor, ...], text: int) -> Tensor:
         """Each head's window, as its number among the candidates."""
         q, k, v = (x[-1] for x in qkv)  # of a batch of two, the conditional sample is the last
-        if self.mesh.guidance.rank:  # the unconditional half has no say
+        if self.mesh.cfg.rank:  # the unconditional half has no say
             return q.new_zeros(self.schedule.heads, dtype=torch.long)
         errors = estimator_for(self.schedule.tiling, self.mesh).errors(q, k, v, text, self.queries[layer])
         within = errors <= (self.schedule.settings.max_attention_error or 0)

@@ -9,7 +9,7 @@ Tiles = tuple[int, ...]
 
 
 @lru_cache(maxsize=16)
-def member_tiles(tiling: Tiling, members: int) -> tuple[Tiles, ...]:
+def ring_tiles(tiling: Tiling, ring_size: int) -> tuple[Tiles, ...]:
     """Compact blocks with about equal tokens, by recursive bisection, so that few windows cross between them."""
     positions, sizes = list(product(*map(range, tiling.tiles))), tiling.tile_tokens
 
@@ -23,13 +23,13 @@ def member_tiles(tiling: Tiling, members: int) -> tuple[Tiles, ...]:
         cut = min(range(len(ends)), key=lambda index: abs(ends[index] * parts - ends[-1] * (parts // 2)))
         return bisect(tiles[:cut], parts // 2) + bisect(tiles[cut:], parts - parts // 2)
 
-    return tuple(bisect(list(range(len(sizes))), members))
+    return tuple(bisect(list(range(len(sizes))), ring_size))
 
 
 @lru_cache(maxsize=256)
-def needed_tiles(tiling: Tiling, members: int, window: Triple) -> tuple[tuple[Tiles, ...], ...]:
+def needed_tiles(tiling: Tiling, ring_size: int, window: Triple) -> tuple[tuple[Tiles, ...], ...]:
     """`[receiver][sender]`: the sender's tiles that the receiver's queries see through `window`."""
-    blocks, boxes = member_tiles(tiling, members), list(product(*tiling.spans(window)))
+    blocks, boxes = ring_tiles(tiling, ring_size), list(product(*tiling.spans(window)))
     seen = [{tiling.number(p) for box in {boxes[tile] for tile in block} for p in product(*box)} for block in blocks]
     return tuple(tuple(tuple(tile for tile in block if tile in wanted) for block in blocks) for wanted in seen)
 

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 
 from fastvideo_cli.attention.auto import WindowChooser
 from fastvideo_cli.attention.clock import Clock
-from fastvideo_cli.attention.ring import Keys, Parcel, ring_attention
+from fastvideo_cli.attention.ring import Keys, KVChunk, ring_attention
 from fastvideo_cli.attention.schedule import Schedule, tiling_for
-from fastvideo_cli.attention.stale import OldKeys
+from fastvideo_cli.attention.stale import StaleKV
 from fastvideo_cli.attention.strategy import Strategy, of_heads
 from fastvideo_cli.attention.tokens import TokenLayout, by_frames, by_tiles
 from fastvideo_cli.parallel.exchange import all_sum
-from fastvideo_cli.parallel.heads import Heads, Work, deal_by_work
+from fastvideo_cli.parallel.heads import Heads, Work, assign_by_work
 from fastvideo_cli.parallel.linear import start_others
-from fastvideo_cli.parallel.mesh import Axis, Mesh
+from fastvideo_cli.parallel.mesh import Group, Mesh
 from fastvideo_cli.parallel.ulysses import ulysses
 from fastvideo_cli.settings.schema import Acceleration
 from tile_attn.backends import attend
@@ -31,7 +31,7 @@ HEAD_GROUPS = 4
 
 
 @dataclass
-class FreshKeys:
+class SyncKV:
     """The exact ring exchange: the other members' keys, or states, of this very step."""
 
     schedule: Schedule
@@ -41,10 +41,10 @@ class FreshKeys:
         """What the heads are dealt to Ulysses ranks by."""
         return self.schedule.work(self.clock.step, layer)
 
-    def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[Parcel]:
+    def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[KVChunk]:
         return keys.fresh(of_heads(self.schedule.windows(self.clock.step, layer), heads))
 
-    def states(self, layer: int, state: Tensor, axis: Axis) -> Tensor:
+    def states(self, layer: int, state: Tensor, axis: Group) -> Tensor:
         return start_others(state, axis)()
 
     def finish(self) -> None:
@@ -59,7 +59,7 @@ class AttentionPath:
     tokens: TokenLayout
     schedule: Schedule
     chooser: WindowChooser
-    others: FreshKeys | OldKeys
+    others: SyncKV | StaleKV
 
     def __init__(self, mesh: Mesh, clock: Clock, layers: int, heads: int, linear: bool) -> None:
         self.mesh, self.clock, self.shape, self.linear = mesh, clock, (layers, heads), linear
@@ -81,7 +81,7 @@ class AttentionPath:
             self.tokens = by_frames(grid, self.mesh) if self.linear else by_tiles(tiling, self.mesh)
             self.schedule = Schedule(self.settings, self.strategy, tiling, self.clock.steps, *self.shape)
             self.chooser = WindowChooser(self.schedule, self.clock, self.mesh, self.seed)
-            self.others = (FreshKeys if self.settings.kv_exchange == "fresh" else OldKeys)(self.schedule, self.clock)
+            self.others = (SyncKV if self.settings.kv_exchange == "fresh" else StaleKV)(self.schedule, self.clock)
         if self.clock.branch == 0:
             self.chooser.begin_step()
 
@@ -103,8 +103,8 @@ class AttentionPath:
         The module stands for its layer: a number would make the compiler build each block anew.
         """
         tokens, ring, layer = self.tokens, self.mesh.ring, self.layers[attn]
-        if tokens.spare:
-            q, k, v = (x[:, tokens.spare :] for x in (q, k, v))
+        if tokens.padding:
+            q, k, v = (x[:, tokens.padding :] for x in (q, k, v))
         text = q.shape[1] - tokens.size
         text_keys = self.text_lengths or ((text,) * len(q) if text else ())
         if self.clock.branch == 0 and self.chooser.is_due():
@@ -122,19 +122,19 @@ class AttentionPath:
 
         # A ring already computes while it communicates.
         rounds = HEAD_GROUPS if ring.size == 1 else 1
-        deal = deal_by_work(self.others.work(layer), self.mesh.ulysses.size, rounds)
-        out = ulysses(attend_heads, q, k, v, tokens.member_sizes, self.mesh.ulysses, deal)
+        assignment = assign_by_work(self.others.work(layer), self.mesh.ulysses.size, rounds)
+        out = ulysses(attend_heads, q, k, v, tokens.ulysses_sizes, self.mesh.ulysses, assignment)
         # Contiguous and with no base, whatever the kernel, as a compiled block expects of its attention operator.
         out = out.flatten().view(out.shape).detach()
-        return nn.functional.pad(out, (0, 0, 0, 0, tokens.spare, 0)) if tokens.spare else out
+        return nn.functional.pad(out, (0, 0, 0, 0, tokens.padding, 0)) if tokens.padding else out
 
     @torch.compiler.disable
     def sum_state(self, attn: nn.Module, state: Tensor) -> Tensor:
         """Linear attention's state, summed over all ranks' tokens."""
-        if self.tokens.spare:
+        if self.tokens.padding:
             state = torch.zeros_like(state)
         if self.mesh.ulysses.size > 1:
-            state = all_sum(state, self.mesh.ulysses.group)
+            state = all_sum(state, self.mesh.ulysses.process_group)
         if self.mesh.ring.size > 1:
             state = state + self.others.states(self.layers[attn], state, self.mesh.ring).sum(0)
         return state

@@ -8,11 +8,11 @@ from itertools import groupby, product
 import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.blocks import member_tiles
+from fastvideo_cli.attention.blocks import ring_tiles
 from fastvideo_cli.attention.strategy import WHOLE
 from fastvideo_cli.attention.tokens import by_tiles
 from fastvideo_cli.parallel.exchange import all_gather, even_sizes, start_exchange
-from fastvideo_cli.parallel.mesh import Axis, Mesh
+from fastvideo_cli.parallel.mesh import Group, Mesh
 from tile_attn.dense import fused
 from tile_attn.geometry import Tiling, Triple
 
@@ -48,7 +48,7 @@ class ErrorEstimator:
         # A token's place counts through all ranks' shards in turn.
         self.place_of_token = tokens.order.argsort()
         self.shard_starts = torch.tensor([0, *tokens.sizes], device="cpu").cumsum(0)
-        held = torch.tensor([tile for block in member_tiles(tiling, mesh.ring.size) for tile in block], device="cpu")
+        held = torch.tensor([tile for block in ring_tiles(tiling, mesh.ring.size) for tile in block], device="cpu")
         self.tile_of_place = held.repeat_interleave(torch.tensor(tiling.tile_tokens, device="cpu")[held])
         self.extents = self._upload(torch.tensor(candidates(tiling), device="cpu").T)
 
@@ -80,7 +80,7 @@ class ErrorEstimator:
         q, k and v are one sample's `[S, heads, D]`, as this rank holds them. The sampled queries go to every rank,
         which answers them from each of its key tiles apart. A window's output is then a weighted sum of those answers.
         """
-        queries = all_gather(q.index_select(0, sampled.rows), 0, sampled.counts, self.axis.group)
+        queries = all_gather(q.index_select(0, sampled.rows), 0, sampled.counts, self.axis.process_group)
         answers = self._answer(queries, k, v, text)
         return _relative_errors(self._sum_by_window(queries, sampled.tiles, answers), self.axis)
 
@@ -104,7 +104,7 @@ class ErrorEstimator:
         peak = queries.new_full((count, heads), -torch.inf, dtype=torch.float32)
         for _, _, lse in answers:
             peak = torch.maximum(peak, lse.amax(0))
-        peak = all_gather(peak[None], 0, [1] * self.axis.size, self.axis.group).amax(0)
+        peak = all_gather(peak[None], 0, [1] * self.axis.size, self.axis.process_group).amax(0)
         sums = peak.new_zeros(count, len(candidates(self.tiling)), heads * (width + 1))
         for first in range(0, len(answers), TILES_AT_ONCE):
             key_tiles, out, lse = (torch.cat(parts) for parts in zip(*answers[first : first + TILES_AT_ONCE]))
@@ -134,12 +134,12 @@ def estimator_for(tiling: Tiling, mesh: Mesh) -> ErrorEstimator:
     return ErrorEstimator(tiling, mesh)
 
 
-def _relative_errors(sums: Tensor, axis: Axis) -> Tensor:
+def _relative_errors(sums: Tensor, axis: Group) -> Tensor:
     """Each rank adds up all ranks' sums for a share of the heads, and compares each window with the last."""
     shares = even_sizes(sums.shape[2], axis.size)
     if axis.size > 1:
-        sums = start_exchange(sums[None].split(shares, dim=3), 0, [1] * axis.size, axis.group)().sum(0)
+        sums = start_exchange(sums[None].split(shares, dim=3), 0, [1] * axis.size, axis.process_group)().sum(0)
     outputs = sums[..., :-1].div_(sums[..., -1:].clamp(min=1e-30))
     dense = outputs[:, -1:].clone()
     errors = torch.linalg.vector_norm(outputs.sub_(dense), dim=(0, 3)) / torch.linalg.vector_norm(dense, dim=(0, 3))
-    return all_gather(errors, 1, shares, axis.group)
+    return all_gather(errors, 1, shares, axis.process_group)

@@ -20,8 +20,13 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.hooks import Call, Proceed, around
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.planning.weightless import blank_embeddings, made_up_weights, weightless_parts, weightless_pipeline
-from fastvideo_cli.weights.build import Recipe, build_transformer, empty_model, fill
+from fastvideo_cli.planning.weightless import (
+    blank_embeddings,
+    made_up_weights,
+    weightless_components,
+    weightless_pipeline,
+)
+from fastvideo_cli.weights.build import WeightSpec, build_transformer, empty_model, fill
 
 
 def typical_steps(job: Job, layers: int, repeats: int) -> Job:
@@ -43,11 +48,11 @@ def time_stock(family: Family, job: Job, device: torch.device) -> StepTime:
     fill(
         transformer,
         list(transformer.state_dict()),
-        Recipe(family.config, weights),
+        WeightSpec(family.config, weights),
         devices.DTYPES[settings.dtype],
         device,
     )
-    pipe = weightless_pipeline(weightless_parts(family, settings), transformer.to(device), family, job, device)
+    pipe = weightless_pipeline(weightless_components(family, settings), transformer.to(device), family, job, device)
     meter, clock = Meter(device, settings.num_inference_steps), Clock(pipe)
     clock.on_step.append(meter.end_step)
 
@@ -67,9 +72,9 @@ def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[AttentionPath, C
     settings, device = job.settings, mesh.device
     torch.manual_seed(0)
     weights = made_up_weights(family, lambda like: _random(like, device))
-    transformer = build_transformer(Recipe(family.config, weights), family, settings, mesh, device)
+    transformer = build_transformer(WeightSpec(family.config, weights), family, settings, mesh, device)
     denoiser = Denoiser([transformer], family, settings, mesh, Offload("none", settings, device))
-    pipe = weightless_pipeline(weightless_parts(family, settings), transformer, family, job, device)
+    pipe = weightless_pipeline(weightless_components(family, settings), transformer, family, job, device)
     backend, embeddings = backend_for(job, family, device), blank_embeddings(family, settings, device)
     return denoiser.path, partial(denoiser.run, pipe, job, embeddings, backend, devices.free_memory(device))
 
@@ -80,12 +85,12 @@ def time_ours(family: Family, job: Job, mesh: Mesh) -> dict[str, Any]:
     meter = Meter(mesh.device, job.settings.num_inference_steps)
     path.attend = in_span("attention", path.attend)
     path.clock.on_step.append(meter.end_step)
-    mesh.control.collect(None)
+    mesh.replica.all_gather_object(None)
     with meter.exchanges():
         meter.begin()
         run()
     return meter.result()._asdict() | {
-        "bytes_received": max(mesh.control.collect(meter.received)),
+        "bytes_received": max(mesh.replica.all_gather_object(meter.received)),
         "backend": path.backend,
         "density": path.schedule.density(),
     }

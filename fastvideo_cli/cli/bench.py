@@ -10,7 +10,7 @@ import typer
 from fastvideo_cli.cli.console import gigabytes, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.settings.overrides import LAYOUT, Layer, fixed_window, read_value
+from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window, read_value
 from fastvideo_cli.settings.sources import gather
 
 app = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
@@ -24,7 +24,7 @@ STEP = (*SIZE, *SPARSITY, *LAYOUT[:-1], "guidance_scale", "shard_weights", "kv_e
 @app.command()
 @command((*SIZE, "window", "tile", "mask_strategy_file_path"))
 def attention(
-    flags: Layer,
+    flags: Overrides,
     config: Configs = None,
     grid: Annotated[str | None, typer.Option(metavar="T,H,W", help="Tokens, in place of a model and a size.")] = None,
     heads: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: the model's, or 24.")] = None,
@@ -35,8 +35,8 @@ def attention(
     as_json: AsJson = False,
 ) -> None:
     """Time every attention backend beside its peers, on one mask. A strategy file gives its middle row."""
-    given = fixed_window(gather(config or (), flags))
-    if bool(grid) == ("model_path" in given) or (grid and given.keys() & {"height", "width", "num_frames"}):
+    overrides = fixed_window(gather(config or (), flags))
+    if bool(grid) == ("model_path" in overrides) or (grid and overrides.keys() & {"height", "width", "num_frames"}):
         raise InputError(
             "Give either --grid, like 30,48,80, or a model and its size, like --config wan2.1-t2v-14b-sta."
         )
@@ -45,7 +45,7 @@ def attention(
     from fastvideo_cli.bench.problem import attention_problem
     from fastvideo_cli.parallel import devices
 
-    problem = attention_problem(given, read_value("tile", grid, "--grid") if grid else None, heads, head_dim)
+    problem = attention_problem(overrides, read_value("tile", grid, "--grid") if grid else None, heads, head_dim)
     tiling, windows, head_dim, dtype, device = problem
     try:
         rows = bench_attention(*problem, backends=backend or (), precisions=precision or ("exact",), repeats=repeats)
@@ -85,7 +85,7 @@ def attention(
 @app.command()
 @command(STEP)
 def step(
-    flags: Layer,
+    flags: Overrides,
     config: Configs = None,
     layers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Fewer blocks than the model has.")] = None,
     stock: Annotated[bool, typer.Option(help="Also time stock diffusers, dense, on one device.")] = True,
@@ -93,12 +93,12 @@ def step(
     as_json: AsJson = False,
 ) -> None:
     """Time a denoising step on random weights, past any dense steps, and say where the time goes."""
-    given = fixed_window(gather(config or (), flags))
+    overrides = fixed_window(gather(config or (), flags))
 
     from fastvideo_cli.bench.problem import step_problem
     from fastvideo_cli.pool.ranks import on_ranks
 
-    family, job = step_problem(given, layers, repeats)
+    family, job = step_problem(overrides, layers, repeats)
     raise typer.Exit(
         on_ranks(partial(_time_step, family, job, stock, as_json), job.settings.num_gpus, job.settings.device)
     )
@@ -107,16 +107,16 @@ def step(
 def _time_step(family: Any, job: Any, stock: bool, as_json: bool) -> int:
     from fastvideo_cli.bench.step import time_ours, time_stock
     from fastvideo_cli.parallel import devices
-    from fastvideo_cli.parallel.mesh import join
+    from fastvideo_cli.parallel.mesh import init_mesh
 
     settings = job.settings
-    mesh = join(devices.claim_device(settings.device), settings)
+    mesh = init_mesh(devices.claim_device(settings.device), settings)
     result = time_ours(family, job, mesh)
-    theirs = mesh.control.from_leader(lambda: time_stock(family, job, mesh.device) if stock else None)
+    theirs = mesh.replica.run_on_rank0(lambda: time_stock(family, job, mesh.device) if stock else None)
     result |= {"stock_seconds": theirs and theirs.seconds, "stock_split": theirs and theirs.split}
     result |= {"device": devices.device_name(mesh.device), "layers": family.layers, "grid": family.grid(settings)}
     result |= {"dtype": settings.dtype, "layout": settings.model_dump(include=set(LAYOUT))}
-    if mesh.control.rank == 0:
+    if mesh.replica.rank == 0:
         print(json.dumps(result, indent=2) if as_json else _describe_step(result), flush=True)
     return 0
 

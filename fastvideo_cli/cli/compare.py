@@ -9,12 +9,12 @@ import typer
 from fastvideo_cli.cli.console import plain, print_table
 from fastvideo_cli.cli.flags import AsJson, command
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.settings.overrides import Layer
+from fastvideo_cli.settings.overrides import Overrides
 
 
 @command(("overwrite",))
 def compare(
-    flags: Layer,
+    flags: Overrides,
     first: Annotated[Path, typer.Argument(metavar="A.mp4")],
     second: Annotated[Path, typer.Argument(metavar="B.mp4")],
     side_by_side: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write both as one mp4.")] = None,

@@ -6,23 +6,23 @@ import typer
 
 from fastvideo_cli.cli.flags import Configs, command
 from fastvideo_cli.cli.imports import importing
-from fastvideo_cli.settings.overrides import Layer
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import gather
 
 
 @command(Settings.model_fields)
 def generate(
-    flags: Layer,
+    flags: Overrides,
     config: Configs = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the settings and print them as JSON.", rich_help_panel="Output")
     ] = False,
 ) -> None:
     """Make a video. Try: fastvideo generate --config demo"""
-    given = gather(config or (), flags)
+    overrides = gather(config or (), flags)
 
     with importing("torch"):
         from fastvideo_cli.cli import running
 
-    raise typer.Exit(running.dry_run(given) if dry_run else running.start(given))
+    raise typer.Exit(running.dry_run(overrides) if dry_run else running.start(overrides))

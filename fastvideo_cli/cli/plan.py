@@ -14,7 +14,7 @@ from fastvideo_cli.cli.console import gigabytes, plain, print_table, say
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.messages import InputError, flag, notice
-from fastvideo_cli.settings.overrides import LAYOUT, Layer, fixed_window
+from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window
 from fastvideo_cli.settings.schema import REPEATS, Settings, having
 from fastvideo_cli.settings.sources import gather
 
@@ -30,7 +30,7 @@ ASSUMED = {
 
 @command(Settings.model_fields)
 def plan(
-    flags: Layer,
+    flags: Overrides,
     config: Configs = None,
     gpu: Annotated[
         str, typer.Option(metavar="NAME_OR_FILE", help="h100, h200, b200, a100, l40s, rtx4090, rtx5090, or a profile.")
@@ -38,15 +38,15 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Predict a run's time and memory in every exact layout, without a GPU or weights."""
-    given = fixed_window(gather(config or (), flags))
-    if "model_path" not in given:
+    overrides = fixed_window(gather(config or (), flags))
+    if "model_path" not in overrides:
         raise InputError("There is no model. Give --config, like wan2.2-t2v-a14b, or --model-path.")
 
     from fastvideo_cli.planning.profile import load_profile
 
     profile = load_profile(gpu)
 
-    for name in (name for name in ASSUMED if given.get(name, "auto") not in ("auto", 0)):
+    for name in (name for name in ASSUMED if overrides.get(name, "auto") not in ("auto", 0)):
         notice(ASSUMED[name])
     if "torch" not in sys.modules:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # the few real tensors are small, and threads only wait on them
@@ -54,14 +54,14 @@ def plan(
         from fastvideo_cli.planning.predict import Planner
         from fastvideo_cli.planning.weightless import describe
 
-        planner = Planner(describe(given["model_path"]), profile, given)
+        planner = Planner(describe(overrides["model_path"]), profile, overrides)
     predictions = planner.predict_all()
     change, best = ([], predictions[0]) if predictions[0].fits else planner.smallest_change() or ([], None)
     words = ["fastvideo", "generate", *(word for name in config or () for word in ("--config", name))]
     words += _as_flags(
         {name: value for name, value in flags.items() if name not in LAYOUT and flag(name) not in change}
     )
-    line = shlex.join([*words, *change, *best.flags, *_missing_inputs(given, planner.family)]) if best else None
+    line = shlex.join([*words, *change, *best.flags, *_missing_inputs(overrides, planner.family)]) if best else None
     if as_json:
         print(
             json.dumps({"layouts": list(map(asdict, predictions)), "device": profile.name, "command": line}, indent=2)
@@ -94,7 +94,7 @@ def plan(
     print(f"\n{plain(line or '')}")
 
 
-def _as_flags(layer: Layer) -> list[str]:
+def _as_flags(layer: Overrides) -> list[str]:
     words = []
     for name, value in layer.items():
         for item in value if name in having(REPEATS) else [value]:
@@ -103,14 +103,14 @@ def _as_flags(layer: Layer) -> list[str]:
     return words
 
 
-def _missing_inputs(given: Layer, family: Any) -> list[str]:
-    prompt = [] if given.keys() & {"prompt", "prompt_txt", "jobs"} else ["--prompt", "YOUR PROMPT"]
-    return prompt + ["--image-path", "YOUR_IMAGE"] * (family.image == "required" and "image_path" not in given)
+def _missing_inputs(overrides: Overrides, family: Any) -> list[str]:
+    prompt = [] if overrides.keys() & {"prompt", "prompt_txt", "jobs"} else ["--prompt", "YOUR PROMPT"]
+    return prompt + ["--image-path", "YOUR_IMAGE"] * (family.image == "required" and "image_path" not in overrides)
 
 
 @command(("device", "overwrite"))
 def calibrate(
-    flags: Layer,
+    flags: Overrides,
     output_path: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
 ) -> None:
     """Measure this machine, in about a minute, as a profile for `fastvideo plan --gpu FILE`."""

@@ -21,64 +21,67 @@ from fastvideo_cli.messages import InputError, RunError, explain, log, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, open_checkpoint, shipped_checkpoint
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import Axis, join, launched_ranks, world
+from fastvideo_cli.parallel.mesh import Group, init_mesh, init_world, launched_ranks
 from fastvideo_cli.pool.queue import share
 from fastvideo_cli.pool.ranks import on_ranks
-from fastvideo_cli.settings.overrides import NOT_SETTINGS, Layer
+from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides
 from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
 from fastvideo_cli.settings.schema import Batch
-from fastvideo_cli.weights.files import part_class
+from fastvideo_cli.weights.files import component_class
 
 
-def dry_run(given: Layer) -> int:
-    given = resolve_machine(given)
-    rows = list(stream_rows()) if given.get("jobs") == "-" else read_rows(given)
+def dry_run(overrides: Overrides) -> int:
+    overrides = resolve_machine(overrides)
+    rows = list(stream_rows()) if overrides.get("jobs") == "-" else read_rows(overrides)
     try:
-        checkpoint: Checkpoint | None = open_checkpoint(given["model_path"])
+        checkpoint: Checkpoint | None = open_checkpoint(overrides["model_path"])
     except Unreachable:
-        checkpoint = shipped_checkpoint(given["model_path"])
+        checkpoint = shipped_checkpoint(overrides["model_path"])
         unchecked = "its files, and any existing output" if checkpoint else "the model, its size rules and its defaults"
-        notice(f"The Hub cannot be reached for {given['model_path']}. Not checked: {unchecked}.")
+        notice(f"The Hub cannot be reached for {overrides['model_path']}. Not checked: {unchecked}.")
     if checkpoint is None:
-        size = dict(zip(("height", "width"), given.get("preset_size", ())))
-        print(to_json(size | {name: value for name, value in given.items() if name not in NOT_SETTINGS}))
+        size = dict(zip(("height", "width"), overrides.get("preset_size", ())))
+        print(to_json(size | {name: value for name, value in overrides.items() if name not in NOT_SETTINGS}))
         return 0
     try:
-        check_device(given["device"], local_ranks(given["num_gpus"]))
+        check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
         runs_here = True
     except InputError as error:
         notice(f"This would not run on this machine. {error}")
         runs_here = False
-    model = Model.open(checkpoint, given, batch.count_videos(rows, given) if runs_here else 1, dry=True)
+    model = Model.open(checkpoint, overrides, batch.count_videos(rows, overrides) if runs_here else 1, dry=True)
     checked = batch.check(batch.expand(rows, model), model)
     if model.files and checkpoint.folder and not checkpoint.revision:
-        model.recipes()
+        model.weight_specs()
     for job in checked.samples.values() if runs_here else ():
-        backend_for(job, model.family, claim_device(given["device"]))
+        backend_for(job, model.family, claim_device(overrides["device"]))
     notice(f"{len(checked.pending)} video(s) to make, and {len(checked.finished)} already made.")
     settings = next((job.settings for job in checked.samples.values()), model.settings)
     print(
-        to_json(settings.model_dump(mode="json") | {name: given[name] for name in Batch.model_fields if name in given})
+        to_json(
+            settings.model_dump(mode="json")
+            | {name: overrides[name] for name in Batch.model_fields if name in overrides}
+        )
     )
     return 0
 
 
-def start(given: Layer) -> int:
-    given = resolve_machine(given)
-    check_device(given["device"], local_ranks(given["num_gpus"]))
+def start(overrides: Overrides) -> int:
+    overrides = resolve_machine(overrides)
+    check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
     # Under torchrun this is already one of the ranks. Otherwise it is alone so far.
-    everyone = world(claim_device(given["device"])) if launched_ranks() else Axis()
-    streamed = given.get("jobs") == "-"
-    rows = [] if streamed else everyone.from_leader(lambda: read_rows(given))
-    videos = batch.count_videos(rows, given)
-    model = Model.open(open_checkpoint(given["model_path"]), given, videos)
-    model.check_ranks_agree(everyone)
-    checked = None if streamed else everyone.from_leader(lambda: _check(rows, model))
+    world = init_world(claim_device(overrides["device"])) if launched_ranks() else Group()
+    streamed = overrides.get("jobs") == "-"
+    rows = [] if streamed else world.run_on_rank0(lambda: read_rows(overrides))
+    videos = batch.count_videos(rows, overrides)
+    model = Model.open(open_checkpoint(overrides["model_path"]), overrides, videos)
+    model.check_ranks_agree(world)
+    checked = None if streamed else world.run_on_rank0(lambda: _check(rows, model))
     if checked and not checked.pending:
         return 0
     model.fetch()
     work = partial(_serve, model, checked, single=videos == 1)
-    return on_ranks(work, given["num_gpus"], given["device"], model.settings.timeout)
+    return on_ranks(work, overrides["num_gpus"], overrides["device"], model.settings.timeout)
 
 
 def _check(rows: list[Row], model: Model) -> batch.Checked:
@@ -96,17 +99,17 @@ def _check(rows: list[Row], model: Model) -> batch.Checked:
 
 def _serve(model: Model, checked: batch.Checked | None, single: bool) -> int:
     settings = model.settings
-    mesh = join(claim_device(settings.device), settings)
+    mesh = init_mesh(claim_device(settings.device), settings)
     for job in checked.samples.values() if checked else ():
         backend_for(job, model.family, mesh.device)
     if checked is None:
         check_backend(settings, model.family, mesh.device)
     with importing("diffusers"):
         _silence_loading_bars()
-        part_class("diffusers", model.family.pipelines[0])  # which brings in the models
+        component_class("diffusers", model.family.pipelines[0])  # which brings in the models
     engine, tally = Engine(model, mesh), Counter[int]()
     rows = checked.pending if checked else batch.expand(stream_rows(), model)
-    if checked is None and mesh.everyone.rank == 0:
+    if checked is None and mesh.world.rank == 0:
         say("Ready for rows on standard input.")
     for row in share(rows, mesh):
         try:
@@ -114,14 +117,14 @@ def _serve(model: Model, checked: batch.Checked | None, single: bool) -> int:
             tally[0] += 1
         except Exception as error:
             # Ours are raised by all ranks together. After any other, they could be at different collectives.
-            if mesh.control.size > 1 and not isinstance(error, InputError | RunError):
+            if mesh.replica.size > 1 and not isinstance(error, InputError | RunError):
                 raise
             failure = explain(error)
             tally[failure.status] += 1
-            if mesh.control.rank == 0:
+            if mesh.replica.rank == 0:
                 say(f"Error: {batch.in_place(row, failure.text)}")
-    total = sum(mesh.everyone.collect(Counter() if mesh.control.rank else tally), Counter[int]())
-    if mesh.everyone.rank == 0 and not single:
+    total = sum(mesh.world.all_gather_object(Counter() if mesh.replica.rank else tally), Counter[int]())
+    if mesh.world.rank == 0 and not single:
         say(f"{total[0]} video(s) done, {total.total() - total[0]} failed.")
     return 0 if total.keys() <= {0} else 2 if total.keys() <= {0, 2} else 1
 
@@ -130,10 +133,10 @@ def _make(engine: Engine, model: Model, row: Row, single: bool) -> None:
     if row.error:
         raise InputError(row.error)
     mesh = engine.mesh
-    job = mesh.control.from_leader(lambda: model.job(row.layer))
-    with _progress(engine.denoiser.path.clock, job.settings.num_inference_steps, mesh.everyone.rank == 0, single):
+    job = mesh.replica.run_on_rank0(lambda: model.job(row.overrides))
+    with _progress(engine.denoiser.path.clock, job.settings.num_inference_steps, mesh.world.rank == 0, single):
         video, record = engine.make(job)
-    if mesh.control.rank:
+    if mesh.replica.rank:
         return
     if record is None:
         log.warning(f"Skipped: {video} is already made with these settings.")

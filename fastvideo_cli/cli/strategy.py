@@ -8,12 +8,12 @@ import typer
 from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import command
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.settings.overrides import Layer, read_value
+from fastvideo_cli.settings.overrides import Overrides, read_value
 
 
 @command(("tile", "overwrite"))
 def strategy(
-    flags: Layer,
+    flags: Overrides,
     file: Annotated[str, typer.Argument(metavar="FILE", help="Ours, or FastVideo's flat form.")],
     grid: Annotated[str | None, typer.Option(metavar="T,H,W", help="Tokens to price it on. Default: its own.")] = None,
     export: Annotated[Path | None, typer.Option(metavar="FILE", help="Write FastVideo's flat form.")] = None,

@@ -10,11 +10,11 @@ from fastvideo_cli.models.hooks import Call, Proceed
 from fastvideo_cli.parallel.exchange import all_gather
 
 
-class GuidanceHalves:
+class CFGParallel:
     """Wraps the transformer's call. The first half has the conditional branch."""
 
     def __init__(self, family: Family, path: AttentionPath) -> None:
-        self.axis, self.clock, self.batched = path.mesh.guidance, path.clock, family.batches_guidance
+        self.axis, self.clock, self.batched = path.mesh.cfg, path.clock, family.batches_guidance
         self.guided = False
         self.unconditional: Tensor | None = None
 
@@ -30,11 +30,11 @@ class GuidanceHalves:
         if self.batched:  # the batch of two has the unconditional sample first
             own = slice(1, 2) if self.axis.rank == 0 else slice(0, 1)
             half = {name: x[own] if isinstance(x, Tensor) and x.shape[:1] == (2,) else x for name, x in call.items()}
-            return (self._trade(proceed(half)[0]).flip(0),)
+            return (self._all_gather(proceed(half)[0]).flip(0),)
         if self.clock.branch:
             return (self.unconditional,)
-        conditional, self.unconditional = self._trade(proceed(call)[0]).chunk(2)
+        conditional, self.unconditional = self._all_gather(proceed(call)[0]).chunk(2)
         return (conditional,)
 
-    def _trade(self, prediction: Tensor) -> Tensor:
-        return all_gather(prediction, 0, [1, 1], self.axis.group)
+    def _all_gather(self, prediction: Tensor) -> Tensor:
+        return all_gather(prediction, 0, [1, 1], self.axis.process_group)

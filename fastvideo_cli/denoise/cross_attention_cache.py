@@ -23,7 +23,7 @@ class Precomputed(nn.Module):
         return self.output
 
 
-class PromptKeys:
+class CrossAttentionCache:
     """Cross-attention's keys and values, computed once per video, guidance branch and expert."""
 
     def __init__(self, family: Family, clock: Clock) -> None:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fastvideo_cli.api.accelerate import follow_calls, new_path, route_attention, shard_tokens
 from fastvideo_cli.attention.stale import kept_rows
-from fastvideo_cli.denoise.cfg_parallel import GuidanceHalves
+from fastvideo_cli.denoise.cfg_parallel import CFGParallel
 from fastvideo_cli.denoise.compiling import compile_blocks
-from fastvideo_cli.denoise.cross_attention_cache import PromptKeys
+from fastvideo_cli.denoise.cross_attention_cache import CrossAttentionCache
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.schedulers import make_scheduler
 from fastvideo_cli.denoise.step_cache import StepCache
@@ -30,9 +30,9 @@ class Denoiser:
         path = self.path = new_path(None, family, mesh)
         self.family = family
         self.offload = offload
-        self.prompt_keys = PromptKeys(family, path.clock)
+        self.prompt_keys = CrossAttentionCache(family, path.clock)
         self.cache = StepCache(family, path)
-        self.halves = GuidanceHalves(family, path)
+        self.halves = CFGParallel(family, path)
         self.replay = Replay(path)
         for transformer in transformers:  # from the inside out
             route_attention(transformer, family, path)
@@ -80,7 +80,7 @@ class Denoiser:
             self.offload.release()
 
 
-def old_keys_bytes(job: Job, family: Family) -> int:
+def stale_kv_bytes(job: Job, family: Family) -> int:
     settings = job.settings
     if settings.kv_exchange == "fresh" or family.linear_attention:
         return 0
@@ -89,8 +89,8 @@ def old_keys_bytes(job: Job, family: Family) -> int:
     return rows * branches * 2 * family.head_dim * devices.DTYPES[settings.dtype].itemsize
 
 
-def check_old_keys_fit(job: Job, family: Family, free_memory: int) -> None:
-    settings, size = job.settings, old_keys_bytes(job, family)
+def check_stale_kv_fits(job: Job, family: Family, free_memory: int) -> None:
+    settings, size = job.settings, stale_kv_bytes(job, family)
     if size > 0.9 * free_memory:
         raise InputError(
             f"--kv-exchange {settings.kv_exchange} would keep {size / 1e9:.1f} GB of keys on a rank, and "

@@ -15,12 +15,12 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.hooks import Call, Proceed, around
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import Axis, Mesh
+from fastvideo_cli.parallel.mesh import Group, Mesh
 from fastvideo_cli.parallel.shared_memory import SharedMemory
 from fastvideo_cli.settings.schema import Settings
 
 CPU = torch.device("cpu")
-ALONE = Axis()
+ALONE = Group()
 WHAT_MOVES = {
     "none": "everything stays on the GPU",
     "model": "encoders and transformers take turns on the GPU",
@@ -38,14 +38,14 @@ def choose_offload(settings: Settings, size: Footprint, free: int) -> str:
 class Offload:
     """Where each part is stored, and which one is resident. On a CPU, nothing has anywhere to move."""
 
-    def __init__(self, mode: str, settings: Settings, device: torch.device, everyone: Axis = ALONE) -> None:
+    def __init__(self, mode: str, settings: Settings, device: torch.device, world: Group = ALONE) -> None:
         self.mode = mode
         self.device = device
-        self.encoder_home = device if mode == "none" else CPU
-        self.transformer_home = device if settings.shard_weights else self.encoder_home
+        self.encoder_storage_device = device if mode == "none" else CPU
+        self.transformer_storage_device = device if settings.shard_weights else self.encoder_storage_device
         self.encoder_device = device
         self.reserved = 0  # bytes that look free between videos, and that denoising will take
-        self.host_memory = SharedMemory(everyone, takes_part=self.transformer_home != device)
+        self.host_memory = SharedMemory(world, takes_part=self.transformer_storage_device != device)
         self.blocks: dict[nn.Module, FlatWeights] = {}
         self.resident: HostWeights | None = None
         self.prefetcher: Prefetcher | None = None
@@ -63,7 +63,7 @@ class Offload:
                 f"Using --offload {mode}, for {size.weights / 1e9:.1f} GB of weights and {free / 1e9:.1f} GB free: "
                 f"{WHAT_MOVES[mode]}."
             )
-        self = cls(mode, settings, mesh.device, mesh.everyone)
+        self = cls(mode, settings, mesh.device, mesh.world)
         need = host_weight_bytes(size, settings, mode, local_ranks(settings.num_gpus), len(self.host_memory.ranks))
         if need > host:
             notice(
@@ -88,7 +88,7 @@ class Offload:
 
     def attach(self, transformer: nn.Module, family: Family) -> None:
         """Onload the transformer when it is called, or its blocks when they are and the rest with it."""
-        if self.transformer_home == self.device:
+        if self.transformer_storage_device == self.device:
             return
         prefetched: set[torch.Tensor] = set()
         if self.prefetcher:
@@ -103,7 +103,7 @@ class Offload:
     @contextmanager
     def using(self, *encoders: nn.Module | None) -> Iterator[None]:
         try:
-            if self.encoder_home != self.encoder_device:
+            if self.encoder_storage_device != self.encoder_device:
                 self._onload(HostWeights(weights_of(nn.ModuleList(filter(None, encoders)))))
             yield
         finally:

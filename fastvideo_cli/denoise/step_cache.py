@@ -57,13 +57,11 @@ class StepCache:
             return
         pair = (residual - last.first, last.first)
         sums = torch.stack([x[:, : path.tokens.size].abs().sum((1, 2), dtype=torch.float32) for x in pair])
-        change, size = all_sum(sums, path.mesh.sequence.group)
+        change, size = all_sum(sums, path.mesh.sequence.process_group)
         self.reuse = (change < path.settings.cache_threshold * size).tolist()
         for sample in (sample for sample, reuse in enumerate(self.reuse) if reuse):
             negative = (
-                path.clock.branch
-                or path.mesh.guidance.rank
-                or sample < len(self.reuse) // 2 * self.family.batches_guidance
+                path.clock.branch or path.mesh.cfg.rank or sample < len(self.reuse) // 2 * self.family.batches_guidance
             )
             self.skipped.setdefault("unconditional" if negative else "conditional", []).append(path.clock.step)
 

@@ -9,45 +9,50 @@ from torch import Tensor
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.engine.fast_vae import speed_up_vae
 from fastvideo_cli.jobs.dtypes import narrow_decoder
-from fastvideo_cli.jobs.memory import part_dtype
-from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, parts
+from fastvideo_cli.jobs.memory import component_dtype
+from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.build import Recipe, build_transformer
-from fastvideo_cli.weights.files import load_model, load_small_part, part_class
+from fastvideo_cli.weights.build import WeightSpec, build_transformer
+from fastvideo_cli.weights.files import component_class, load_model, load_small_component
 
 FIRST_RANK_ONLY = ("text_encoder", "tokenizer", "image_encoder", "image_processor")
-Parts = dict[str, Any]
+Components = dict[str, Any]
 
 
-def load_parts(
-    checkpoint: Checkpoint, family: Family, settings: Settings, recipes: dict[str, Recipe], mesh: Mesh, offload: Offload
-) -> Parts:
+def load_components(
+    checkpoint: Checkpoint,
+    family: Family,
+    settings: Settings,
+    weight_specs: dict[str, WeightSpec],
+    mesh: Mesh,
+    offload: Offload,
+) -> Components:
     assert checkpoint.folder
-    loaded: Parts = {}
-    for name, (library, kind) in parts(family.index).items():
+    loaded: Components = {}
+    for name, (library, kind) in component_classes(family.index).items():
         folder = checkpoint.folder / name
-        if name.startswith(FIRST_RANK_ONLY) and mesh.control.rank:
+        if name.startswith(FIRST_RANK_ONLY) and mesh.replica.rank:
             loaded[name] = None
-        elif name in recipes:
+        elif name in weight_specs:
             loaded[name] = build_transformer(
-                recipes[name], family, settings, mesh, offload.transformer_home, offload.store
+                weight_specs[name], family, settings, mesh, offload.transformer_storage_device, offload.store
             )
         elif name.startswith(WEIGHTED):
-            home = mesh.device if name == "vae" else offload.encoder_home
-            loaded[name] = load_model(library, kind, folder, part_dtype(name, family, settings), home)
+            storage_device = mesh.device if name == "vae" else offload.encoder_storage_device
+            loaded[name] = load_model(library, kind, folder, component_dtype(name, family, settings), storage_device)
         else:
-            loaded[name] = load_small_part(library, kind, folder)
+            loaded[name] = load_small_component(library, kind, folder)
     narrow_decoder(loaded["vae"], family, settings)
     speed_up_vae(loaded["vae"])
     return loaded
 
 
-def assemble(loaded: Parts, family: Family, with_image: bool) -> Any:
+def assemble(loaded: Components, family: Family, with_image: bool) -> Any:
     """A new pipeline for every video, so that nothing carries over from the last."""
-    kind = part_class("diffusers", family.pipelines[-1 if with_image else 0])
+    kind = component_class("diffusers", family.pipelines[-1 if with_image else 0])
     wanted = [name for name, p in inspect.signature(kind).parameters.items() if name in loaded or p.default is p.empty]
     pipe = kind(**{name: loaded.get(name) for name in wanted})
     pipe.set_progress_bar_config(disable=True)
@@ -72,7 +77,7 @@ def encode_images_once(pipe: Any, mesh: Mesh, offload: Offload) -> None:
     from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
     from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
-    vae, once = pipe.vae, mesh.control.from_leader
+    vae, once = pipe.vae, mesh.replica.run_on_rank0
 
     def encode(pixels: Tensor) -> Any:
         moments = once(lambda: type(vae).encode(vae, pixels.to(vae.dtype)).latent_dist.parameters, mesh.device)

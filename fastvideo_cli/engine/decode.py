@@ -139,17 +139,17 @@ def first_split(vae: Any, latents: Tensor, family: Family, ranks: int, free_memo
 def _own_pieces(split: Split, mesh: Mesh) -> list[Tensor] | Failure | None:
     """None if memory ran out. The error must be gone before a retry, since its traceback holds the tensors."""
     try:
-        return [split.decode(region).cpu() for region in split.regions()[mesh.control.rank :: mesh.control.size]]
+        return [split.decode(region).cpu() for region in split.regions()[mesh.replica.rank :: mesh.replica.size]]
     except Exception as error:
         return None if is_out_of_memory(error) else explain(error)
 
 
 def decode(split: Split, mesh: Mesh) -> tuple[Tensor | None, int]:
     """`[T, H, W, 3]` bytes on the first rank, and the number of pieces."""
-    ranks = mesh.control
+    ranks = mesh.replica
     while True:
         pieces = _own_pieces(split, mesh)
-        outcomes = ranks.collect(isinstance(pieces, list) or pieces)
+        outcomes = ranks.all_gather_object(isinstance(pieces, list) or pieces)
         for failure in (outcome for outcome in outcomes if isinstance(outcome, Failure)):
             raise Failure(f"Decoding failed. {KEPT}\n{failure.text}", 1)
         if isinstance(pieces, list) and all(outcomes):
@@ -160,5 +160,5 @@ def decode(split: Split, mesh: Mesh) -> tuple[Tensor | None, int]:
         split = smaller
         if ranks.rank == 0:
             log.warning(f"Decoding ran out of memory. Trying again in {len(split.regions())} smaller tiles.")
-    count, shares = len(split.regions()), ranks.to_leader(pieces)
+    count, shares = len(split.regions()), ranks.gather_object(pieces)
     return split.join([shares[n % ranks.size][n // ranks.size] for n in range(count)]) if shares else None, count

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.strategy import to_ours
-from fastvideo_cli.denoise.denoiser import Denoiser, check_old_keys_fit
+from fastvideo_cli.denoise.denoiser import Denoiser, check_stale_kv_fits
 from fastvideo_cli.denoise.offload import Offload
-from fastvideo_cli.engine.components import assemble, encode_images_once, encode_prompts, load_parts
+from fastvideo_cli.engine.components import assemble, encode_images_once, encode_prompts, load_components
 from fastvideo_cli.engine.decode import decode, first_split
 from fastvideo_cli.engine.prompts import check_prompts
 from fastvideo_cli.engine.record import Record, Stages, make_record, to_json
@@ -34,50 +34,52 @@ class Engine:
         family, settings = model.family, model.settings
         self.family, self.mesh, self.stages = family, mesh, Stages(mesh.device)
         with self.stages("load"):
-            recipes = model.recipes()
+            weight_specs = model.weight_specs()
             size = footprint(family, settings, model.files)
             self.offload = Offload.announce(settings, size, mesh, self._free_memory())
-            self.parts = load_parts(model.checkpoint, family, settings, recipes, mesh, self.offload)
+            self.components = load_components(model.checkpoint, family, settings, weight_specs, mesh, self.offload)
             self.offload.finish_loading()
-            self.denoiser = Denoiser([self.parts[name] for name in recipes], family, settings, mesh, self.offload)
+            self.denoiser = Denoiser(
+                [self.components[name] for name in weight_specs], family, settings, mesh, self.offload
+            )
 
     @torch.no_grad()
     def make(self, job: Job) -> tuple[Path, Record | None]:
         """The video's path, and its record unless it was there already."""
-        ranks = self.mesh.control
+        ranks = self.mesh.replica
         backend = backend_for(job, self.family, self.mesh.device)
-        check_old_keys_fit(job, self.family, self._free_memory(self.offload.reserved))
+        check_stale_kv_fits(job, self.family, self._free_memory(self.offload.reserved))
         with ExitStack() as held:
-            video, finished = ranks.from_leader(lambda: held.enter_context(claim(job.settings, job.key)))
+            video, finished = ranks.run_on_rank0(lambda: held.enter_context(claim(job.settings, job.key)))
             if finished:
                 return video, None
             with traced(job.settings.trace, job.key, ranks):
                 frames, tiles = self._frames(job, backend, Journal(workspace(video), job.key))
             record = make_record(job, self.denoiser, self.mesh, self.stages, self.offload.mode, tiles)
-            return video, ranks.from_leader(lambda: self._write(video, frames, job.settings, record))
+            return video, ranks.run_on_rank0(lambda: self._write(video, frames, job.settings, record))
 
     def _frames(self, job: Job, backend: str, journal: Journal) -> tuple[Tensor | None, int]:
         settings, family, mesh = job.settings, self.family, self.mesh
-        pipe = assemble(self.parts, family, bool(job.images))
+        pipe = assemble(self.components, family, bool(job.images))
         encode_images_once(pipe, mesh, self.offload)
         with self.stages("encode"):
-            embeddings = mesh.control.from_leader(lambda: self._encode(pipe, settings), mesh.device)
+            embeddings = mesh.replica.run_on_rank0(lambda: self._encode(pipe, settings), mesh.device)
         with self.stages("denoise"):
             latents = self.denoiser.run(
                 pipe, job, embeddings, backend, self._free_memory(self.offload.reserved), journal
             )
-        mesh.control.from_leader(lambda: self._save_extras(job, latents))
+        mesh.replica.run_on_rank0(lambda: self._save_extras(job, latents))
         with self.stages("decode"):
             latents = family.vae_input(pipe, latents, settings)
-            return decode(first_split(pipe.vae, latents, family, mesh.control.size, self._free_memory()), mesh)
+            return decode(first_split(pipe.vae, latents, family, mesh.replica.size, self._free_memory()), mesh)
 
     def _free_memory(self, reserved: int = 0) -> int:
         """The least on any rank, so that all decide alike."""
-        return max(0, min(self.mesh.control.collect(devices.free_memory(self.mesh.device))) - reserved)
+        return max(0, min(self.mesh.replica.all_gather_object(devices.free_memory(self.mesh.device))) - reserved)
 
     def _encode(self, pipe: Any, settings: Settings) -> dict[str, Tensor]:
         check_prompts(pipe.tokenizer, settings)
-        with self.offload.using(self.parts["text_encoder"], self.parts.get("text_encoder_2")):
+        with self.offload.using(self.components["text_encoder"], self.components.get("text_encoder_2")):
             embeddings = encode_prompts(pipe, self.family, settings, self.offload.encoder_device)
         return {name: tensor.to(self.mesh.device) for name, tensor in embeddings.items()}
 

@@ -17,7 +17,7 @@ import torch
 from fastvideo_cli.denoise.denoiser import Denoiser
 from fastvideo_cli.jobs.dtypes import auto_dtype, decoder_dtype
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.models.checkpoint import Checkpoint, parts
+from fastvideo_cli.models.checkpoint import Checkpoint, component_classes
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
@@ -47,7 +47,7 @@ def fingerprint_model(checkpoint: Checkpoint) -> str:
     if checkpoint.revision:
         return checkpoint.revision
     assert checkpoint.folder
-    folders = [checkpoint.folder / name for name in sorted(parts(checkpoint.configs["model_index"]))]
+    folders = [checkpoint.folder / name for name in sorted(component_classes(checkpoint.configs["model_index"]))]
     files = [path for folder in folders for path in sorted(folder.glob("[!.]*")) if path.is_file()]
     return fingerprint_files([checkpoint.folder / "model_index.json", *files])
 
@@ -91,7 +91,7 @@ def approximations(settings: Settings, density: float, skipped: dict[str, list[i
     return [text for text, applies in found.items() if applies]
 
 
-def narrowed_parts(family: Family, settings: Settings) -> list[str]:
+def narrowed_components(family: Family, settings: Settings) -> list[str]:
     """The parts that ran in fewer bits than `auto` gives them, in words."""
     found = []
     if decoder_dtype(family, settings).itemsize < auto_dtype(family, settings).itemsize:
@@ -102,7 +102,7 @@ def narrowed_parts(family: Family, settings: Settings) -> list[str]:
 
 
 def make_record(job: Job, denoiser: Denoiser, mesh: Mesh, stages: Stages, offload: str, tiles: int) -> Record:
-    ranks = mesh.control.collect((stages.measured, denoiser.cache.skipped))
+    ranks = mesh.replica.all_gather_object((stages.measured, denoiser.cache.skipped))
     measured, stages.measured = stages.measured, {}
     for name, stage in measured.items():
         stage["peak_memory_bytes"] = max(theirs.get(name, stage)["peak_memory_bytes"] for theirs, _ in ranks)
@@ -113,7 +113,7 @@ def make_record(job: Job, denoiser: Denoiser, mesh: Mesh, stages: Stages, offloa
         "settings": job.settings.model_dump(mode="json"),
         "attention": {"backend": denoiser.path.backend, "density": density},
         "approximations": approximations(job.settings, density, skipped)
-        + narrowed_parts(denoiser.family, job.settings),
+        + narrowed_components(denoiser.family, job.settings),
         "skipped_steps": skipped,
         "resumed_steps": denoiser.replay.replayed,
         "decoding": {"tiles": tiles},

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from fastvideo_cli.outputs.target import atomic
-from fastvideo_cli.parallel.mesh import Axis
+from fastvideo_cli.parallel.mesh import Group
 
 
 @contextmanager
-def traced(path: str | None, key: str, ranks: Axis) -> Iterator[None]:
+def traced(path: str | None, key: str, ranks: Group) -> Iterator[None]:
     """Of the first rank."""
 
     def export() -> None:
@@ -24,4 +24,4 @@ def traced(path: str | None, key: str, ranks: Axis) -> Iterator[None]:
             profile.add_metadata("key", key)
         yield
     if path:
-        ranks.from_leader(export)
+        ranks.run_on_rank0(export)

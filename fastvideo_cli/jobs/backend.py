@@ -4,7 +4,7 @@ from itertools import cycle, islice
 
 import torch
 
-from fastvideo_cli.attention.blocks import member_tiles
+from fastvideo_cli.attention.blocks import ring_tiles
 from fastvideo_cli.attention.path import HEAD_GROUPS
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Windows, of_heads
@@ -12,7 +12,7 @@ from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
-from fastvideo_cli.parallel.heads import deal_in_order
+from fastvideo_cli.parallel.heads import assign_in_order
 from fastvideo_cli.settings.schema import Acceleration, Settings
 from tile_attn.backends import WITHOUT_LSE, check_plan, choose_backend
 from tile_attn.plan import Plan
@@ -57,8 +57,10 @@ def typical_work(schedule: Schedule, text: int) -> Work:
     settings, tiling, windows = schedule.settings, schedule.tiling, _typical_windows(schedule)
     ring, ulysses = settings.ring_degree, settings.sp_size // settings.ring_degree
     rounds = HEAD_GROUPS if ulysses > 1 and ring == 1 else 1
-    launches = [heads for by_rank in deal_in_order(len(windows), ulysses, rounds).rounds for heads in by_rank if heads]
-    tiles = max(member_tiles(tiling, ring), key=len) if ring > 1 else None
+    launches = [
+        heads for by_rank in assign_in_order(len(windows), ulysses, rounds).rounds for heads in by_rank if heads
+    ]
+    tiles = max(ring_tiles(tiling, ring), key=len) if ring > 1 else None
     text_keys = (text,) if text else ()
     return tuple(Plan(tiling, of_heads(windows, heads), tiles, tiles, text, text_keys) for heads in launches)
 

@@ -12,7 +12,7 @@ from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.names import templated_name
 from fastvideo_cli.outputs.target import EXTRAS, find_target, named_file
-from fastvideo_cli.settings.overrides import Layer
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.rows import MAX_ROWS, Row
 from fastvideo_cli.settings.schema import Attention
 from fastvideo_cli.weights.spec import FILE_SETTINGS
@@ -20,8 +20,8 @@ from fastvideo_cli.weights.spec import FILE_SETTINGS
 ERRORS_SHOWN = 50
 
 
-def count_videos(rows: list[Row], given: Layer) -> int:
-    count = sum(row.layer.get("num_videos_per_prompt") or given.get("num_videos_per_prompt", 1) for row in rows)
+def count_videos(rows: list[Row], overrides: Overrides) -> int:
+    count = sum(row.overrides.get("num_videos_per_prompt") or overrides.get("num_videos_per_prompt", 1) for row in rows)
     if count > MAX_ROWS:
         raise InputError(f"The batch has {count:,} videos, and the limit is {MAX_ROWS:,}.")
     return count
@@ -37,7 +37,7 @@ def expand(rows: Iterable[Row], model: Model) -> Iterator[Row]:
         folder = layer.get("output_path") or settings.output_path
         template = layer.get("output_name") or settings.output_name
         for offset in range(1 if error else layer.get("num_videos_per_prompt") or settings.num_videos_per_prompt):
-            own: Layer = {"seed": (first + offset) % 2**63}
+            own: Overrides = {"seed": (first + offset) % 2**63}
             if template and not folder.lower().endswith(".mp4"):
                 own["output_path"] = os.path.join(folder, templated_name(template, prompt, own["seed"], made[prompt]))
                 made[prompt] += 1
@@ -66,7 +66,7 @@ def check(rows: Iterable[Row], model: Model) -> Checked:
         try:
             if row.error:
                 raise InputError(row.error)
-            job = model.job(row.layer)
+            job = model.job(row.overrides)
             settings, named = job.settings, named_file(job.settings.output_path)
             for path in filter(None, (named, *(getattr(settings, name) for name in EXTRAS))):
                 name = unicodedata.normalize("NFC", str(path)).casefold()

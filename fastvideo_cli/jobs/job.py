@@ -17,7 +17,7 @@ from fastvideo_cli.jobs.resolve import resolve, size_at_equal_area
 from fastvideo_cli.messages import InputError, flag, log, times
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.corrections import correction
-from fastvideo_cli.settings.overrides import Layer
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 
 NOTICEABLE_CROP = 1.06  # more than rounding a size accounts for
@@ -52,18 +52,18 @@ def _read_strategy(path: str, _version: object) -> tuple[Strategy, str]:
     return read_strategy(path), digest(Path(path).read_bytes())
 
 
-def with_strategy(given: Layer, family: Family) -> tuple[Layer, Strategy | None, dict[str, str]]:
+def with_strategy(overrides: Overrides, family: Family) -> tuple[Overrides, Strategy | None, dict[str, str]]:
     """The settings with the file's own tile, if it has one; the strategy; and its fingerprint."""
-    if not (path := given.get("mask_strategy_file_path")) or family.linear_attention:
-        return given, None, {}
+    if not (path := overrides.get("mask_strategy_file_path")) or family.linear_attention:
+        return overrides, None, {}
     status = os.stat(path) if os.path.exists(path) else None
     strategy, fingerprint = _read_strategy(path, status and (status.st_ino, status.st_ctime_ns, status.st_size))
     strategy.check_fits(path, family.layers, family.heads)
     if strategy.tiling:
-        if given.get("tile", tile := strategy.tiling.tile_size) != tile:
+        if overrides.get("tile", tile := strategy.tiling.tile_size) != tile:
             log.warning(f"Using --tile {','.join(map(str, tile))}, in which {path} counts its windows.")
-        given = given | {"tile": tile}
-    return given, strategy, {"strategy": fingerprint}
+        overrides = overrides | {"tile": tile}
+    return overrides, strategy, {"strategy": fingerprint}
 
 
 def draw_seed(seed: int) -> int:
@@ -73,15 +73,15 @@ def draw_seed(seed: int) -> int:
     return seed
 
 
-def _image_sources(given: Layer, family: Family) -> dict[str, str]:
+def _image_sources(overrides: Overrides, family: Family) -> dict[str, str]:
     for name, need in (("image_path", family.image), ("last_image_path", family.last_image)):
-        if need == "required" and name not in given:
+        if need == "required" and name not in overrides:
             raise InputError(f"This {family.name} model makes a video from an image. Give it with {flag(name)}.")
-        if need == "never" and name in given:
+        if need == "never" and name in overrides:
             raise InputError(
                 f"This {family.name} model would not use {flag(name)}. See `fastvideo presets` for those that do."
             )
-    return {name: given[f"{name}_path"] for name in ("image", "last_image") if f"{name}_path" in given}
+    return {name: overrides[f"{name}_path"] for name in ("image", "last_image") if f"{name}_path" in overrides}
 
 
 def _fetch(source: str, dry: bool) -> bytes | None:
@@ -94,18 +94,18 @@ def _fetch(source: str, dry: bool) -> bytes | None:
         return None
 
 
-def prepare(given: Layer, family: Family, weights: dict[str, str], dry: bool = False) -> Job:
+def prepare(overrides: Overrides, family: Family, weights: dict[str, str], dry: bool = False) -> Job:
     """`weights` holds the fingerprints of what the model is loaded from. A `dry` job does without the network."""
-    if not given.get("prompt", "").strip():
+    if not overrides.get("prompt", "").strip():
         raise InputError("There is no prompt. Say what the video shows with --prompt.")
-    given, strategy, strategy_print = with_strategy(given, family)
-    if "seed" in given:
-        given = given | {"seed": draw_seed(given["seed"])}
-    sources = _image_sources(given, family)
+    overrides, strategy, strategy_print = with_strategy(overrides, family)
+    if "seed" in overrides:
+        overrides = overrides | {"seed": draw_seed(overrides["seed"])}
+    sources = _image_sources(overrides, family)
     files = {name: data for name, source in sources.items() if (data := _fetch(source, dry)) is not None}
     pictures = {name: images.open_image(data, sources[name]) for name, data in files.items()}
     aspect = pictures["image"].width / pictures["image"].height if "image" in pictures else None
-    settings = resolve(given, family, aspect)
+    settings = resolve(overrides, family, aspect)
     if "last_image" in pictures and settings.num_frames == 1:
         raise InputError("--last-image-path needs more than one frame.")
     fitted = {name: images.fit(picture, settings.height, settings.width) for name, picture in pictures.items()}
@@ -119,31 +119,31 @@ def prepare(given: Layer, family: Family, weights: dict[str, str], dry: bool = F
             log.warning(
                 f"{sources[name]} is cropped at its centre, to height {settings.height} and width {settings.width}."
             )
-    _announce_corrections(settings, given, family, aspect)
-    _give_notices(job, given, family)
+    _announce_corrections(settings, overrides, family, aspect)
+    _give_notices(job, overrides, family)
     return job
 
 
-def _announce_corrections(settings: Settings, given: Layer, family: Family, aspect: float | None) -> None:
-    corrected = [name for name in family.corrected_defaults(settings.dtype) if name not in given]
+def _announce_corrections(settings: Settings, overrides: Overrides, family: Family, aspect: float | None) -> None:
+    corrected = [name for name in family.corrected_defaults(settings.dtype) if name not in overrides]
     former = {name: Settings.model_fields[name].default for name in corrected}
-    height, width = size_at_equal_area(given, family, aspect)
+    height, width = size_at_equal_area(overrides, family, aspect)
     if (height, width) != (settings.height, settings.width):
         former |= {"height": height, "width": width}
     if former:
         log.warning(correction({name: getattr(settings, name) for name in former}, former))
 
 
-def _give_notices(job: Job, given: Layer, family: Family) -> None:
+def _give_notices(job: Job, overrides: Overrides, family: Family) -> None:
     settings, steps = job.settings, job.settings.num_inference_steps
     size_rule = "that size" if family.fixed_size else f"a multiple of {family.size_multiple}"
     for name, rule in (("height", size_rule), ("width", size_rule), ("num_frames", f"{family.compression[0]}k + 1")):
-        if (used := getattr(settings, name)) != given.get(name, used):
-            log.warning(f"Using {flag(name)} {used}, not {given[name]}: this model needs {rule}.")
+        if (used := getattr(settings, name)) != overrides.get(name, used):
+            log.warning(f"Using {flag(name)} {used}, not {overrides[name]}: this model needs {rule}.")
     for advice in family.advice(settings):
         log.warning(advice)
     for name, fingerprint in job.fingerprints.items():
-        if given.get("recorded_inputs", {}).get(name, fingerprint) != fingerprint:
+        if overrides.get("recorded_inputs", {}).get(name, fingerprint) != fingerprint:
             log.warning(
                 f"The {name.replace('_', ' ')} is not the one that the record was made with, so the video will differ."
             )

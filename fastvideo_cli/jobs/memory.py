@@ -14,7 +14,7 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES, total_memory
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model, takes_fp8
-from fastvideo_cli.weights.files import part_class
+from fastvideo_cli.weights.files import component_class
 from fastvideo_cli.weights.spec import Files
 
 USABLE = 0.85  # of free memory; the rest is left for the allocator and the libraries' workspaces
@@ -25,7 +25,7 @@ ROWS_FOR_ROUNDING = 10  # more, for the fp32 temporaries of 8-bit products that 
 ENCODING_BYTES_PER_PIXEL = 14_000  # Wan's VAE, in fp32
 
 
-def part_dtype(name: str, family: Family, settings: Settings) -> torch.dtype:
+def component_dtype(name: str, family: Family, settings: Settings) -> torch.dtype:
     """What a part is loaded in. `narrow_decoder` then changes half of Wan's VAE."""
     if name == "image_encoder" or (name == "vae" and family.fp32_vae):
         return torch.float32
@@ -37,7 +37,7 @@ def part_dtype(name: str, family: Family, settings: Settings) -> torch.dtype:
 
 
 def empty_encoder(config: Mapping[str, Any]) -> Any:
-    kind = part_class("transformers", config["architectures"][0])
+    kind = component_class("transformers", config["architectures"][0])
     with torch.device("meta"):
         return kind(kind.config_class.from_dict(dict(config))).eval()
 
@@ -87,7 +87,7 @@ def _empty_vae(family: Family) -> nn.Module:
 
 
 def _vae_bytes(family: Family, settings: Settings) -> int:
-    vae = nn.Module.to(_empty_vae(family), part_dtype("vae", family, settings))
+    vae = nn.Module.to(_empty_vae(family), component_dtype("vae", family, settings))
     narrow_decoder(vae, family, settings)
     return sum(weight.nbytes for weight in vae.parameters())
 
@@ -95,7 +95,7 @@ def _vae_bytes(family: Family, settings: Settings) -> int:
 def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     sizes = {}
     for name in family.configs:
-        itemsize = part_dtype(name, family, settings).itemsize
+        itemsize = component_dtype(name, family, settings).itemsize
         if name == "vae":
             sizes[name] = _vae_bytes(family, settings)
         elif "_encoder" in name:

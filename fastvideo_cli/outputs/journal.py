@@ -113,7 +113,7 @@ class Replay:
         self.journal, self.settings = journal, settings
         self.replaying, self.replayed = journal is not None, 0
         self.predictions: list[Tensor] = []
-        self.writer = BackgroundWriter(journal) if journal and self.path.mesh.control.rank == 0 else None
+        self.writer = BackgroundWriter(journal) if journal and self.path.mesh.replica.rank == 0 else None
 
     def end_video(self) -> None:
         """Wait until every finished step is on disk."""
@@ -138,13 +138,13 @@ class Replay:
     def _fetch_step(self) -> None:
         journal, step, mesh = self.journal, self.path.clock.step, self.path.mesh
         assert journal
-        entry = mesh.control.from_leader(lambda: journal.read(step))
+        entry = mesh.replica.run_on_rank0(lambda: journal.read(step))
         self.replaying = entry is not None
         if entry:
             self.replayed += 1
             self.predictions = [x.to(mesh.device) for x in entry.predictions]
             self.path.schedule.chosen.update({(step, layer): row for layer, row in entry.windows.items()})
-        if self.replayed and (not entry or step + 1 == self.path.clock.steps) and mesh.control.rank == 0:
+        if self.replayed and (not entry or step + 1 == self.path.clock.steps) and mesh.replica.rank == 0:
             settings = self.path.settings
             inexact = not entry and (settings.cache_threshold or settings.kv_exchange != "fresh")
             caveat = " The step cache and old keys start empty, so the result will differ slightly." * bool(inexact)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-Arrival = Callable[[], Tensor]  # waits for an exchange, and gives what it brought
+Handle = Callable[[], Tensor]  # waits for an exchange, and gives what it brought
 
 
 def even_sizes(total: int, parts: int) -> list[int]:
@@ -23,7 +23,7 @@ def even_slices(whole: slice, parts: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(ends)]
 
 
-def start_exchange(pieces: Sequence[Tensor], dim: int, sizes: Sequence[int], group: ProcessGroup | None) -> Arrival:
+def start_exchange(pieces: Sequence[Tensor], dim: int, sizes: Sequence[int], group: ProcessGroup | None) -> Handle:
     """Send `pieces[r]` to rank r, in the background.
 
     The returned function waits, and gives what arrived, joined along `dim`, where rank r sent `sizes[r]`.
@@ -78,7 +78,7 @@ def all_to_all_4D(
     scatter_sizes: Sequence[int] | None = None,
     gather_sizes: Sequence[int] | None = None,
     async_op: Literal[True],
-) -> Arrival: ...
+) -> Handle: ...
 
 
 def all_to_all_4D(
@@ -90,7 +90,7 @@ def all_to_all_4D(
     scatter_sizes: Sequence[int] | None = None,
     gather_sizes: Sequence[int] | None = None,
     async_op: bool = False,
-) -> Tensor | Arrival:
+) -> Tensor | Handle:
     """Map `[B, S/P, H, D]` to `[B, S, H/P, D]` across the P ranks of `group`; dims (1, 2) are the inverse.
 
     `scatter_sizes` says how much of `scatter_dim` each rank gets, and defaults to `tensor_split`'s sizes.
@@ -119,5 +119,5 @@ def all_to_all_4D(
         )
     if ranks == 1:
         return (lambda: x) if async_op else x
-    arrival = start_exchange(x.split(list(scatter_sizes), scatter_dim), gather_dim, gather_sizes, group)
-    return arrival if async_op else arrival().contiguous()
+    handle = start_exchange(x.split(list(scatter_sizes), scatter_dim), gather_dim, gather_sizes, group)
+    return handle if async_op else handle().contiguous()

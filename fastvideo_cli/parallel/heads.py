@@ -12,7 +12,7 @@ Work = tuple[int, ...]  # by head, in any unit
 
 
 @dataclass(frozen=True)
-class Deal:
+class HeadAssignment:
     rounds: tuple[tuple[Heads, ...], ...]  # by round, then rank
 
     @cached_property
@@ -34,22 +34,22 @@ class Deal:
 
 
 @lru_cache(maxsize=16)
-def deal_in_order(heads: int, ranks: int, most_rounds: int) -> Deal:
+def assign_in_order(heads: int, ranks: int, most_rounds: int) -> HeadAssignment:
     """Each round takes the next run of heads, so that none has to be moved to its place."""
     shares = even_sizes(heads, ranks)
     rounds = min(most_rounds, max(shares))
     counts_by_rank = [even_sizes(share, rounds) for share in shares]
     numbers = iter(range(heads))
-    return Deal(tuple(tuple(_take(numbers, count) for count in counts) for counts in zip(*counts_by_rank)))
+    return HeadAssignment(tuple(tuple(_take(numbers, count) for count in counts) for counts in zip(*counts_by_rank)))
 
 
 @lru_cache(maxsize=4096)
-def deal_by_work(work: Work, ranks: int, most_rounds: int) -> Deal:
+def assign_by_work(work: Work, ranks: int, most_rounds: int) -> HeadAssignment:
     """Heaviest first, each head goes to the rank with the least work so far.
 
     Ranks and rounds keep their numbers of heads, so the exchanges and their memory stay as they are.
     """
-    plain = deal_in_order(len(work), ranks, most_rounds)
+    plain = assign_in_order(len(work), ranks, most_rounds)
     if ranks == 1 or len(set(work)) == 1:
         return plain
     room = [len(plain.heads_of(rank)) for rank in range(ranks)]
@@ -63,7 +63,7 @@ def deal_by_work(work: Work, ranks: int, most_rounds: int) -> Deal:
         loads[rank] += work[head]
         room[rank] -= 1
     remaining = [iter(hand) for hand in hands]
-    return Deal(tuple(tuple(map(_take, remaining, counts)) for counts in plain.counts))
+    return HeadAssignment(tuple(tuple(map(_take, remaining, counts)) for counts in plain.counts))
 
 
 def _take(heads: Iterator[int], count: int) -> Heads:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastvideo_cli.messages import InputError, flag
 from fastvideo_cli.parallel.mesh import launched_ranks
-from fastvideo_cli.settings.overrides import LAYOUT, Layer
+from fastvideo_cli.settings.overrides import LAYOUT, Overrides
 
 EVEN_ENOUGH = 1.1  # the busiest Ulysses rank's heads, over the mean
 
@@ -32,10 +32,12 @@ def local_ranks(ranks: int) -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if launched_ranks() else ranks
 
 
-def count_ranks(given: Layer) -> int:
+def count_ranks(overrides: Overrides) -> int:
     launched = launched_ranks()
-    implied = (given.get("sp_size") or given.get("ring_degree", 1)) * (2 if given.get("cfg_parallel") else 1)
-    ranks = given.get("num_gpus") or launched or implied * given.get("dp_size", 1)
+    implied = (overrides.get("sp_size") or overrides.get("ring_degree", 1)) * (
+        2 if overrides.get("cfg_parallel") else 1
+    )
+    ranks = overrides.get("num_gpus") or launched or implied * overrides.get("dp_size", 1)
     if launched and ranks != launched:
         raise InputError(
             f"--num-gpus is {ranks}, but torchrun started {launched} rank(s). Make them equal, or drop --num-gpus."
@@ -53,27 +55,29 @@ def layouts(ranks: int, per_node: int, guided: bool) -> list[Layout]:
     ]
 
 
-def matching(given: Layer, candidates: list[Layout]) -> list[Layout]:
-    wanted = {"dp_size": 1} | given
+def matching(overrides: Overrides, candidates: list[Layout]) -> list[Layout]:
+    wanted = {"dp_size": 1} | overrides
     if found := [c for c in candidates if all(wanted.get(name, value) == value for name, value in c._asdict().items())]:
         return found
     asked = " ".join(
-        flag(name) if given[name] is True else f"{flag(name)} {given[name]}" for name in LAYOUT if given.get(name)
+        flag(name) if overrides[name] is True else f"{flag(name)} {overrides[name]}"
+        for name in LAYOUT
+        if overrides.get(name)
     )
     valid = "".join(f"\n  {' '.join(layout.flags())}" for layout in sorted(candidates, key=lambda c: c.dp_size))
     raise InputError(f"{asked} is no layout for {candidates[0].num_gpus} rank(s) here. These are:{valid}")
 
 
-def choose_layout(given: Layer, heads: int, guided: bool) -> Layout:
+def choose_layout(overrides: Overrides, heads: int, guided: bool) -> Layout:
     """The layout that the flags name. Given only a number of ranks, the exact layout that should be fastest."""
-    ranks = count_ranks(given)
-    if given.get("cfg_parallel") and not guided:
+    ranks = count_ranks(overrides)
+    if overrides.get("cfg_parallel") and not guided:
         raise InputError("--cfg-parallel needs a second guidance branch, and --guidance-scale is not above 1.")
-    free = not given.keys() & {"sp_size", "ring_degree"}
+    free = not overrides.keys() & {"sp_size", "ring_degree"}
     candidates = matching(
-        given if free else {"cfg_parallel": False} | given, layouts(ranks, local_ranks(ranks), guided)
+        overrides if free else {"cfg_parallel": False} | overrides, layouts(ranks, local_ranks(ranks), guided)
     )
-    if not free or given.get("attention_backend") in ("st-attn", "sage"):
+    if not free or overrides.get("attention_backend") in ("st-attn", "sage"):
         return min(candidates, key=lambda layout: (layout.ring_degree, not layout.cfg_parallel))
 
     def cost(layout: Layout) -> tuple[bool, bool, int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastvideo_cli.parallel.mesh import Axis
+from fastvideo_cli.parallel.mesh import Group
 
 
 class MemoryFile(NamedTuple):
@@ -48,17 +48,17 @@ class SharedMemory:
     A rank that can reach no other gets private memory.
     """
 
-    def __init__(self, everyone: Axis, takes_part: bool) -> None:
-        self.everyone = everyone
+    def __init__(self, world: Group, takes_part: bool) -> None:
+        self.world = world
         # Some builds of Python lack memfd_create.
-        can_share = takes_part and everyone.size > 1 and hasattr(os, "memfd_create")
+        can_share = takes_part and world.size > 1 and hasattr(os, "memfd_create")
         own_file = MemoryFile.create() if can_share else None
-        files = everyone.collect(own_file)
+        files = world.all_gather_object(own_file)
         name, self.descriptor = _open_first(files if can_share else [])
-        self.names = everyone.collect(name)
+        self.names = world.all_gather_object(name)
         if own_file:
             os.close(own_file.descriptor)
-        self.ranks = [rank for rank, other in enumerate(self.names) if other == name] if name else [everyone.rank]
+        self.ranks = [rank for rank, other in enumerate(self.names) if other == name] if name else [world.rank]
         self.buffers = 0
         self.end = 0
 
@@ -67,7 +67,7 @@ class SharedMemory:
         buffer = self._allocate(size)
         writer = self.ranks[self.buffers % len(self.ranks)]
         self.buffers += 1
-        if writer == self.everyone.rank:
+        if writer == self.world.rank:
             fill(buffer)
         return buffer
 
@@ -77,7 +77,7 @@ class SharedMemory:
             os.close(self.descriptor)
             self.descriptor = None
         if any(self.names):
-            self.everyone.collect(None)
+            self.world.all_gather_object(None)
 
     def _allocate(self, size: int) -> Tensor:
         if self.descriptor is None or len(self.ranks) == 1:

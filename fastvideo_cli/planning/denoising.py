@@ -13,17 +13,17 @@ import torch.distributed as dist
 from torch import nn
 
 from fastvideo_cli.attention.strategy import Strategy, Windows
-from fastvideo_cli.denoise.denoiser import Denoiser, old_keys_bytes
+from fastvideo_cli.denoise.denoiser import Denoiser, stale_kv_bytes
 from fastvideo_cli.denoise.offload import Offload
-from fastvideo_cli.engine.components import Parts
+from fastvideo_cli.engine.components import Components
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.parallel.mesh import Axis, Mesh, divide
+from fastvideo_cli.parallel.mesh import Group, Mesh, build_mesh
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
 from fastvideo_cli.planning.weightless import blank_embeddings, made_up_weights, weightless_pipeline
-from fastvideo_cli.weights.build import Recipe, build_transformer
+from fastvideo_cli.weights.build import WeightSpec, build_transformer
 
 MOST_ROWS = 8  # of a strategy's distinct rows of windows; more are sampled
 Kind = tuple[Windows, bool]  # a layer's windows, and whether its keys are old
@@ -51,7 +51,7 @@ def fake_mesh(job: Job) -> Iterator[Mesh]:
         return
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
-        yield divide(META, job.settings.model_copy(update={"dp_size": 1}), Axis())
+        yield build_mesh(META, job.settings.model_copy(update={"dp_size": 1}), Group())
     finally:
         dist.destroy_process_group()
 
@@ -105,13 +105,13 @@ def _job_of_kind(job: Job, kind: Kind, layers: int) -> Job:
 class _ShortModel:
     """The real pipeline and denoiser, with one block of each kind."""
 
-    def __init__(self, job: Job, family: Family, parts: Parts, mesh: Mesh, tracer: Tracer) -> None:
+    def __init__(self, job: Job, family: Family, parts: Components, mesh: Mesh, tracer: Tracer) -> None:
         one_each = {"num_layers": 1} | ({"num_single_layers": 1} if len(family.block_lists) > 1 else {})
         short = self.family = type(family)({**family.configs, "transformer": {**family.config, **one_each}})
         settings = job.settings.model_copy(update={"compile": False, "shard_weights": False})
-        recipe = Recipe(short.config, made_up_weights(short, lambda x: x))
-        self.job, self.parts, self.tracer = job, parts, tracer
-        self.transformer = build_transformer(recipe, short, settings, mesh, META)
+        spec = WeightSpec(short.config, made_up_weights(short, lambda x: x))
+        self.job, self.components, self.tracer = job, parts, tracer
+        self.transformer = build_transformer(spec, short, settings, mesh, META)
         self.denoiser = Denoiser([self.transformer], short, settings, mesh, Offload("none", settings, META))
         self.denoiser.path.attend = tracer.attend
         self.blocks, self.clock = short.blocks(self.transformer), self.denoiser.path.clock
@@ -131,7 +131,7 @@ class _ShortModel:
     def step(self, kind: Kind) -> tuple[list[Cost], Cost]:
         """A step's cost in each block, and outside them."""
         job, family = _job_of_kind(self.job, kind, len(self.blocks)), self.family
-        self.pipe = weightless_pipeline(self.parts, self.transformer, family, job, META)
+        self.pipe = weightless_pipeline(self.components, self.transformer, family, job, META)
         self.marks: list[Cost] = [Cost(self.tracer.cost)]
         self.in_blocks: list[Cost] = [Cost() for _ in self.blocks]
         self.calls: int = 0
@@ -154,7 +154,7 @@ class _ShortModel:
         return kept * branches * 2 * settings.max_sequence_length * row
 
 
-def trace_denoising(job: Job, family: Family, parts: Parts, profile: Profile) -> Denoising:
+def trace_denoising(job: Job, family: Family, parts: Components, profile: Profile) -> Denoising:
     settings, steps, kinds = job.settings, job.settings.num_inference_steps, _kinds(job, family)
     tracer, total = Tracer(profile, settings.num_gpus), Cost()
     with fake_mesh(job) as mesh:
@@ -170,7 +170,7 @@ def trace_denoising(job: Job, family: Family, parts: Parts, profile: Profile) ->
         others, calls = _size(model.transformer) - sum(block_sizes), model.calls * steps
         gathers = [size * (1 - 1 / settings.sp_size) for size in (others, *sizes) if settings.shard_weights]
         total.add({"collectives": len(gathers), "bytes_received": sum(gathers)}, calls)
-        gather_seconds = sum(tracer.transfer_seconds(size, mesh.sequence.group) for size in gathers)
-    peak = tracer.peak + (family.layers - 1) * model.prompt_key_bytes() + old_keys_bytes(job, family)
+        gather_seconds = sum(tracer.transfer_seconds(size, mesh.sequence.process_group) for size in gathers)
+    peak = tracer.peak + (family.layers - 1) * model.prompt_key_bytes() + stale_kv_bytes(job, family)
     encoded = getattr(model.pipe, "encoded_shape", None)
     return Denoising(total, peak, sizes, others, calls, model.vae_shape, encoded, gather_seconds)

@@ -17,8 +17,8 @@ from fastvideo_cli.planning.denoising import Denoising, trace_denoising
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.vae import Stage, trace_decoding, trace_encoding
-from fastvideo_cli.planning.weightless import blank_job, weightless_parts
-from fastvideo_cli.settings.overrides import LAYOUT, Layer, merge
+from fastvideo_cli.planning.weightless import blank_job, weightless_components
+from fastvideo_cli.settings.overrides import LAYOUT, Overrides, merge
 from fastvideo_cli.settings.schema import Settings
 
 RESERVE = 0.05  # of a GPU's memory, for its context, NCCL and the allocator's slack
@@ -39,15 +39,19 @@ class Prediction:
 
 
 class Planner:
-    def __init__(self, family: Family, profile: Profile, given: Layer) -> None:
+    def __init__(self, family: Family, profile: Profile, overrides: Overrides) -> None:
         self.family, self.profile = family, profile
-        self.given = {"dtype": "fp32" if profile.cpu else "bf16"} | given | {"device": "cpu" if profile.cpu else "cuda"}
-        self.settings = resolve(resolve_layout(self.given | self.layouts(self.given)[-1]._asdict(), family), family)
+        self.overrides = (
+            {"dtype": "fp32" if profile.cpu else "bf16"} | overrides | {"device": "cpu" if profile.cpu else "cuda"}
+        )
+        self.settings = resolve(
+            resolve_layout(self.overrides | self.layouts(self.overrides)[-1]._asdict(), family), family
+        )
         products = self.settings.linear_precision
         if products != "exact" and not profile.cpu and profile.rates.of(products) <= profile.rates.of("bf16"):
             notice(f"{profile.name} has no faster {products} rate. A GPU without that product refuses the option.")
-        self.parts = weightless_parts(family, self.settings)
-        vae = self.parts["vae"]
+        self.components = weightless_components(family, self.settings)
+        vae = self.components["vae"]
         # The layouts share these.
         self._encoding = cache(lambda shape: trace_encoding(vae, shape, profile))
         self._decoding = cache(
@@ -56,25 +60,28 @@ class Planner:
             )
         )
 
-    def layouts(self, given: Layer) -> list[Layout]:
-        ranks, guided = count_ranks(given), given.get("guidance_scale", self.family.defaults["guidance_scale"]) > 1
-        found = matching(
-            given, layouts(ranks, ranks if self.profile.cpu else min(ranks, self.profile.gpus_per_node), guided)
+    def layouts(self, overrides: Overrides) -> list[Layout]:
+        ranks, guided = (
+            count_ranks(overrides),
+            overrides.get("guidance_scale", self.family.defaults["guidance_scale"]) > 1,
         )
-        return [layout for layout in found if layout.sp_size > 1 or not given.get("shard_weights")] or found
+        found = matching(
+            overrides, layouts(ranks, ranks if self.profile.cpu else min(ranks, self.profile.gpus_per_node), guided)
+        )
+        return [layout for layout in found if layout.sp_size > 1 or not overrides.get("shard_weights")] or found
 
     def predict_all(self) -> list[Prediction]:
         """Those that fit first, and the fastest first among them."""
-        predictions = [self.predict(self.given, layout) for layout in self.layouts(self.given)]
+        predictions = [self.predict(self.overrides, layout) for layout in self.layouts(self.overrides)]
         return sorted(predictions, key=lambda one: (not one.fits, one.seconds))
 
-    def predict(self, given: Layer, layout: Layout) -> Prediction:
+    def predict(self, overrides: Overrides, layout: Layout) -> Prediction:
         family, profile = self.family, self.profile
-        job = blank_job(given | layout._asdict(), family)
+        job = blank_job(overrides | layout._asdict(), family)
         settings, size = job.settings, footprint(family, job.settings, {})
         memory = int(profile.memory_bytes / settings.num_gpus if profile.cpu else profile.memory_bytes * (1 - RESERVE))
         offload = "none" if profile.cpu else choose_offload(settings, size, memory)
-        run = trace_denoising(job, family, self.parts, profile)
+        run = trace_denoising(job, family, self.components, profile)
         resting, working = self._weights(job, run, size, offload)
 
         image = self._encoding(run.encoded_shape) if run.encoded_shape else Stage()
@@ -149,10 +156,10 @@ class Planner:
     def smallest_change(self) -> tuple[list[str], Prediction] | None:
         """The first that fits, from those that keep the video to those that change it."""
         for change in self._changes():
-            given = merge(self.given, change)
+            overrides = merge(self.overrides, change)
             try:
-                chosen = resolve_layout(given, self.family)
-                prediction = self.predict(given, Layout(*(chosen[name] for name in Layout._fields)))
+                chosen = resolve_layout(overrides, self.family)
+                prediction = self.predict(overrides, Layout(*(chosen[name] for name in Layout._fields)))
             except InputError:
                 continue
             if prediction.fits:
@@ -164,8 +171,8 @@ class Planner:
                 return [word for words in flags for word in words], prediction
         return None
 
-    def _changes(self) -> Iterator[Layer]:
-        ranks, settings = count_ranks(self.given), self.settings
+    def _changes(self) -> Iterator[Overrides]:
+        ranks, settings = count_ranks(self.overrides), self.settings
         yield from ({"offload": "model"}, {"shard_weights": True}, {"offload": "block"}, {"weight_dtype": "fp8"})
         least = {} if settings.shard_weights else {"offload": "block"}
         for factor in (2, 4, 8):

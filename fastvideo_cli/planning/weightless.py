@@ -7,20 +7,20 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fastvideo_cli.engine.components import Parts, assemble
+from fastvideo_cli.engine.components import Components, assemble
 from fastvideo_cli.engine.fast_vae import speed_up_vae
 from fastvideo_cli.jobs.dtypes import narrow_decoder
 from fastvideo_cli.jobs.job import Job, with_strategy
-from fastvideo_cli.jobs.memory import part_dtype
+from fastvideo_cli.jobs.memory import component_dtype
 from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
 from fastvideo_cli.models.family import Configs, Family
 from fastvideo_cli.parallel.devices import DTYPES
-from fastvideo_cli.settings.overrides import Layer
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model
-from fastvideo_cli.weights.files import Weights, part_class
+from fastvideo_cli.weights.files import Weights, component_class
 
 
 def describe(source: str) -> Family:
@@ -38,12 +38,12 @@ def with_layers(family: Family, layers: int) -> Family:
     return type(family)(configs)
 
 
-def blank_job(given: Layer, family: Family) -> Job:
-    given, strategy, _ = with_strategy(given, family)
-    settings = resolve(given, family)
+def blank_job(overrides: Overrides, family: Family) -> Job:
+    overrides, strategy, _ = with_strategy(overrides, family)
+    settings = resolve(overrides, family)
     needs = {"image": family.image, "last_image": family.last_image}
     names = [
-        name for name, need in needs.items() if need == "required" or (need != "never" and f"{name}_path" in given)
+        name for name, need in needs.items() if need == "required" or (need != "never" and f"{name}_path" in overrides)
     ]
     images = {name: Image.new("RGB", (settings.width, settings.height)) for name in names}
     return Job(settings, strategy, images, {})
@@ -80,22 +80,23 @@ def blank_embeddings(family: Family, settings: Settings, device: torch.device) -
     }
 
 
-def weightless_parts(family: Family, settings: Settings) -> Parts:
+def weightless_components(family: Family, settings: Settings) -> Components:
     """All but the transformers and the encoders. The VAE is on the meta device."""
     vae = dict(family.vae)
     if "z_dim" in vae:
         vae |= {"latents_mean": [0.0] * vae["z_dim"], "latents_std": [1.0] * vae["z_dim"]}
     small = {name: family.configs[name] for name in ("scheduler", "guider") if name in family.configs}
     parts = {
-        name: part_class("diffusers", config["_class_name"]).from_config(dict(config)) for name, config in small.items()
+        name: component_class("diffusers", config["_class_name"]).from_config(dict(config))
+        for name, config in small.items()
     }
-    parts["vae"] = torch.nn.Module.to(empty_model(vae), part_dtype("vae", family, settings))
+    parts["vae"] = torch.nn.Module.to(empty_model(vae), component_dtype("vae", family, settings))
     narrow_decoder(parts["vae"], family, settings)
     speed_up_vae(parts["vae"])
     return parts
 
 
-def weightless_pipeline(parts: Parts, transformer: Any, family: Family, job: Job, device: torch.device) -> Any:
+def weightless_pipeline(parts: Components, transformer: Any, family: Family, job: Job, device: torch.device) -> Any:
     """Images encode to zeros. The shape that the VAE was asked to encode is left in `pipe.encoded_shape`."""
     from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
     from diffusers.models.modeling_outputs import AutoencoderKLOutput

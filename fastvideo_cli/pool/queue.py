@@ -15,21 +15,21 @@ POLL = 0.02  # seconds; a blocking wait would hold the store's connection agains
 
 def share(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
     """This replica's share of the first rank's `items`, which may still be arriving. All of its ranks get each."""
-    own = iter(items) if mesh.control.size == mesh.everyone.size else _through_store(items, mesh)
-    while (item := mesh.control.from_leader(lambda: next(own, None))) is not None:
+    own = iter(items) if mesh.replica.size == mesh.world.size else _through_store(items, mesh)
+    while (item := mesh.replica.run_on_rank0(lambda: next(own, None))) is not None:
         yield item
 
 
 def _through_store(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
-    assert mesh.everyone.group
-    store = mesh.everyone.group.get_group_store()
+    assert mesh.world.process_group
+    store = mesh.world.process_group.get_group_store()
 
     def fill() -> None:
-        ends = [None] * (mesh.everyone.size // mesh.control.size)
+        ends = [None] * (mesh.world.size // mesh.replica.size)
         for number, item in enumerate(chain(items, ends), 1):
             store.set(f"work/{number}", pickle.dumps(item))  # type: ignore[arg-type]
 
-    if mesh.everyone.rank == 0:
+    if mesh.world.rank == 0:
         threading.Thread(target=fill, daemon=True).start()
     while True:
         key = f"work/{store.add('work/taken', 1)}"

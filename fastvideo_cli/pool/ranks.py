@@ -11,7 +11,7 @@ import tqdm
 from fastvideo_cli.cli.console import notices_said, report_failure, route_notices
 from fastvideo_cli.messages import Failure, explain
 from fastvideo_cli.parallel.devices import claim_device
-from fastvideo_cli.parallel.mesh import launched_ranks, world
+from fastvideo_cli.parallel.mesh import init_world, launched_ranks
 from fastvideo_cli.pool.launch import Abort, launch
 from fastvideo_cli.pool.watchdog import watched
 
@@ -33,7 +33,7 @@ def _exit_now(failure: Failure) -> NoReturn:
 
 
 def _watched(work: Callable[[], int], device: str, timeout: float, abort: Abort) -> int:
-    world(claim_device(device))
+    init_world(claim_device(device))
     with watched(timeout, abort):
         return work()
 

@@ -10,30 +10,30 @@ import torch
 import torch.distributed as dist
 
 from fastvideo_cli.messages import explain
-from fastvideo_cli.parallel.mesh import PATIENT
+from fastvideo_cli.parallel.mesh import NO_TIMEOUT
 from fastvideo_cli.pool.launch import Abort
 
-BEAT = 0.5  # seconds
+HEARTBEAT_SECONDS = 0.5  # seconds
 
 
 @contextmanager
 def watched(timeout: float, abort: Abort) -> Iterator[None]:
     """A thread on every rank keeps a beat with the others, over a group of its own. A death breaks the connection
     at once, and a stopped process misses the beat. A rank that is only slow, or waiting for input, keeps it."""
-    group, finished = dist.new_group(backend="gloo", timeout=PATIENT, group_desc="control"), threading.Event()
+    group, finished = dist.new_group(backend="gloo", timeout=NO_TIMEOUT, group_desc="control"), threading.Event()
     dist.barrier(group)
     group.set_timeout(timedelta(seconds=timeout))
 
-    def beat() -> None:
+    def heartbeat() -> None:
         done = torch.zeros(1, device="cpu")
         try:
             while not done.item():
-                time.sleep(BEAT / 10 if finished.is_set() else BEAT)
+                time.sleep(HEARTBEAT_SECONDS / 10 if finished.is_set() else HEARTBEAT_SECONDS)
                 dist.all_reduce(done.fill_(finished.is_set()), dist.ReduceOp.MIN, group)
         except RuntimeError as error:
             abort(explain(error))
 
-    thread = threading.Thread(target=beat, daemon=True)
+    thread = threading.Thread(target=heartbeat, daemon=True)
     thread.start()
     yield
     finished.set()

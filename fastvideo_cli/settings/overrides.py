@@ -13,7 +13,7 @@ from fastvideo_cli.settings.documents import Entry, canonical
 from fastvideo_cli.settings.foreign import XDIT, translate
 from fastvideo_cli.settings.schema import Settings
 
-Layer = dict[str, Any]  # None takes back what an earlier layer set
+Overrides = dict[str, Any]  # None takes back what an earlier layer set
 
 # What a layer may hold beside settings: a size that an image may reshape, a record's fingerprints, and two entries
 # of a model in configs/models.yaml.
@@ -74,9 +74,9 @@ def read_value(name: str, value: Any, place: str) -> Any:
         raise InputError(f"{place} is {reprlib.repr(value)}, but {reason[0].lower()}{reason[1:]}.") from None
 
 
-def read_layer(entries: Iterable[Entry]) -> Layer:
+def read_overrides(entries: Iterable[Entry]) -> Overrides:
     """Check one source's entries, and report all of its errors at once."""
-    layer: Layer = {}
+    layer: Overrides = {}
     places: dict[str, str] = {}
     errors = []
     for key, value, place in entries:
@@ -99,7 +99,7 @@ def read_layer(entries: Iterable[Entry]) -> Layer:
     return layer
 
 
-def read_flags(values: Mapping[str, Any], others: Sequence[str] = ()) -> Layer:
+def read_flags(values: Mapping[str, Any], others: Sequence[str] = ()) -> Overrides:
     """`others` are the words of the command that are none of our flags, such as FastVideo's dotted overrides."""
     entries = [Entry(key, value, flag(key)) for key, value in values.items() if value is not None]
     words = list(others)
@@ -110,29 +110,29 @@ def read_flags(values: Mapping[str, Any], others: Sequence[str] = ()) -> Layer:
         if not joined:
             value = words.pop(0) if words and not words[0].startswith("--") else "true"
         entries.append(Entry(name[2:], value, name))
-    return read_layer(translate(entries))
+    return read_overrides(translate(entries))
 
 
-def read_keywords(values: Mapping[str, Any]) -> Layer:
-    return read_layer(Entry(key, value, key) for key, value in values.items() if value is not None)
+def read_keywords(values: Mapping[str, Any]) -> Overrides:
+    return read_overrides(Entry(key, value, key) for key, value in values.items() if value is not None)
 
 
-def _rules_in(layer: Layer) -> list[Rule]:
+def _rules_in(layer: Overrides) -> list[Rule]:
     return [rule for rule in RULES if layer.get(rule.name) is not None and rule.when(layer[rule.name])]
 
 
-def _outdated_layout(earlier: Layer, given: Layer, loses_halves: bool) -> set[str]:
+def _outdated_layout(earlier: Overrides, overrides: Overrides, loses_halves: bool) -> set[str]:
     """The earlier factors of the layout that could no longer multiply out."""
-    if "num_gpus" in given:  # with old keys, the ring shapes the video
+    if "num_gpus" in overrides:  # with old keys, the ring shapes the video
         return set(LAYOUT) - ({"ring_degree"} if earlier.get("kv_exchange", "fresh") != "fresh" else set())
-    factor = given.get("ring_degree", 1) * (1 + given.get("cfg_parallel", False)) * given.get("dp_size", 1)
-    if "sp_size" in given or earlier.get("num_gpus", factor) % factor:
+    factor = overrides.get("ring_degree", 1) * (1 + overrides.get("cfg_parallel", False)) * overrides.get("dp_size", 1)
+    if "sp_size" in overrides or earlier.get("num_gpus", factor) % factor:
         return {"num_gpus"}
-    reshaped = given.keys() & {"cfg_parallel", "dp_size"} or (loses_halves and earlier.get("cfg_parallel"))
+    reshaped = overrides.keys() & {"cfg_parallel", "dp_size"} or (loses_halves and earlier.get("cfg_parallel"))
     return {"sp_size"} if reshaped and "num_gpus" in earlier else set()
 
 
-def _without_overruled_timesteps(layers: Sequence[Layer]) -> Iterator[Layer]:
+def _without_overruled_timesteps(layers: Sequence[Overrides]) -> Iterator[Overrides]:
     """A later shift or another step count overrules timesteps. They then leave only their number, and drop nothing."""
     for index, layer in enumerate(layers):
         count, later = len(layer.get("timesteps") or ()), layers[index + 1 :]
@@ -142,31 +142,31 @@ def _without_overruled_timesteps(layers: Sequence[Layer]) -> Iterator[Layer]:
         yield layer | {"timesteps": None, "num_inference_steps": count} if overruled else layer
 
 
-def merge(*layers: Layer) -> Layer:
-    merged: Layer = {}
+def merge(*layers: Overrides) -> Overrides:
+    merged: Overrides = {}
     guidance = next(
         (layer["guidance_scale"] for layer in reversed(layers) if layer.get("guidance_scale") is not None), 2
     )
     for layer in _without_overruled_timesteps(layers):
-        given = {name: value for name, value in layer.items() if value is not None}
+        overrides = {name: value for name, value in layer.items() if value is not None}
         dropped = {*layer, *(other for rule in _rules_in(layer) for other in rule.excludes)}
-        dropped.update(other for name in given for other in SUPERSEDES.get(name, ()))
-        if guidance <= 1 and "guidance_scale" in given:
+        dropped.update(other for name in overrides for other in SUPERSEDES.get(name, ()))
+        if guidance <= 1 and "guidance_scale" in overrides:
             dropped.update(GUIDED_ONLY)
-        dropped |= _outdated_layout(merged, given, loses_halves="cfg_parallel" in dropped)
-        merged = {name: value for name, value in merged.items() if name not in dropped} | given
-        if given.keys() & {"window", "mask_strategy_file_path", "max_attention_error"}:
+        dropped |= _outdated_layout(merged, overrides, loses_halves="cfg_parallel" in dropped)
+        merged = {name: value for name, value in merged.items() if name not in dropped} | overrides
+        if overrides.keys() & {"window", "mask_strategy_file_path", "max_attention_error"}:
             merged["attention"] = "sta"
     return merged
 
 
-def fixed_window(given: Layer) -> Layer:
+def fixed_window(overrides: Overrides) -> Overrides:
     """For benchmarks and plans, which have no real attention to choose windows from."""
-    automatic = given.get("attention") == "sta" and given.get("window", "auto") == "auto"
-    if not automatic or "mask_strategy_file_path" in given:
-        return given
+    automatic = overrides.get("attention") == "sta" and overrides.get("window", "auto") == "auto"
+    if not automatic or "mask_strategy_file_path" in overrides:
+        return overrides
     notice(
         "--window auto depends on the weights and the prompt. Assuming 3,3,3; pass --window or a saved strategy for "
         "another."
     )
-    return merge(given, {"window": (3, 3, 3)})
+    return merge(overrides, {"window": (3, 3, 3)})

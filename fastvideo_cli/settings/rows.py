@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.settings.documents import MAX_CONFIG_BYTES, Entry, Pairs, decode, json_tree, read_text
-from fastvideo_cli.settings.overrides import Layer, read_layer
+from fastvideo_cli.settings.overrides import Overrides, read_overrides
 
 MAX_BATCH_BYTES = 256 << 20
 MAX_ROWS = 1_000_000
@@ -14,7 +14,7 @@ MAX_ROWS = 1_000_000
 
 class Row(NamedTuple):
     place: str  # empty for a run of one video
-    layer: Layer
+    overrides: Overrides
     error: str | None = None
 
 
@@ -24,7 +24,7 @@ def _job_row(place: str, line: str) -> Row:
             raise InputError(f"{place} is longer than the limit of {MAX_CONFIG_BYTES >> 20} MiB.")
         if not isinstance(pairs := json_tree(line, place), Pairs):
             raise InputError(f'{place} must be one JSON object, like {{"prompt": "a fox", "seed": 1}}.')
-        layer = read_layer(pair.entry(place) for pair in pairs)
+        layer = read_overrides(pair.entry(place) for pair in pairs)
         if layer.get("jobs") or layer.get("prompt_txt"):
             raise InputError(f"{place}: a row cannot name another batch.")
         return Row(place, {name: value for name, value in layer.items() if value is not None})
@@ -34,13 +34,13 @@ def _job_row(place: str, line: str) -> Row:
 
 def _prompt_row(place: str, line: str) -> Row:
     try:
-        return Row(place, read_layer([Entry("prompt", line, f"{place}: the prompt")]))
+        return Row(place, read_overrides([Entry("prompt", line, f"{place}: the prompt")]))
     except InputError as error:
         return Row(place, {}, str(error))
 
 
-def read_rows(given: Layer) -> list[Row]:
-    path = given.get("jobs") or given.get("prompt_txt")
+def read_rows(overrides: Overrides) -> list[Row]:
+    path = overrides.get("jobs") or overrides.get("prompt_txt")
     if not path:
         return [Row("", {})]
     text = read_text(path, MAX_BATCH_BYTES)
@@ -48,7 +48,7 @@ def read_rows(given: Layer) -> list[Row]:
         raise InputError(f"{path} is not a text file.")
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} lines.")
-    read = _job_row if given.get("jobs") else _prompt_row
+    read = _job_row if overrides.get("jobs") else _prompt_row
     lines = enumerate(map(str.strip, re.split(r"\r\n|\r|\n", text)), 1)
     if rows := [read(f"{path}, line {number}", line) for number, line in lines if line]:
         return rows

@@ -7,13 +7,13 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_cli.settings.values import (
     Choice,
+    ComponentDtype,
     Count,
     FilePath,
     JobsPath,
     Model,
     Number,
     Numbers,
-    PartDtype,
     Place,
     Places,
     Precision,
@@ -152,10 +152,10 @@ class Machine(Group):
     dtype: Annotated[Literal["fp32", "bf16", "fp16"], Precision] = setting(
         ..., "fp32|bf16|fp16", "Default: bf16 on a GPU, fp32 on a CPU.", LOAD
     )
-    vae_dtype: PartDtype = setting(
+    vae_dtype: ComponentDtype = setting(
         "auto", "auto|fp32|bf16|fp16", "For decoding. auto is fp32 for Wan's VAE, and --dtype for the others.", LOAD
     )
-    text_encoder_dtype: PartDtype = setting("auto", "auto|fp32|bf16|fp16", "auto is --dtype.", LOAD)
+    text_encoder_dtype: ComponentDtype = setting("auto", "auto|fp32|bf16|fp16", "auto is --dtype.", LOAD)
     offload: Annotated[Literal["auto", "none", "model", "block"], Choice] = setting(
         "auto", "auto|none|model|block", "What waits on the host. auto chooses from the free memory.", LOAD, INCIDENTAL
     )

@@ -14,7 +14,7 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.documents import Pairs, read_tree
 from fastvideo_cli.settings.foreign import translate
-from fastvideo_cli.settings.overrides import Layer, merge, read_layer
+from fastvideo_cli.settings.overrides import Overrides, merge, read_overrides
 from fastvideo_cli.settings.recognise import KnownModel, recognise
 from fastvideo_cli.settings.schema import Settings, incidental
 
@@ -46,25 +46,25 @@ def _record_settings(record: dict[str, Any], path: Path) -> Pairs:
     return Pairs(pair for pair in record["settings"] if pair.key not in ignored)
 
 
-def _later_settings(recorded: Layer) -> Layer:
+def _later_settings(recorded: Overrides) -> Overrides:
     """The settings that a record is too old to hold. Their declared defaults do what its release did."""
     known = recorded.keys() | incidental(None)
     fields = Settings.model_fields
     return {name: field.default for name, field in fields.items() if name not in known and not field.is_required()}
 
 
-def read_config(path: Path) -> Layer:
+def read_config(path: Path) -> Overrides:
     tree = read_tree(path)
     if "format_version" not in (top := {pair.key: pair.value for pair in tree}):
-        return read_layer(translate((pair.entry(path) for pair in tree), str(path)))
+        return read_overrides(translate((pair.entry(path) for pair in tree), str(path)))
     inputs = (
         {pair.key: pair.value for pair in top["fingerprints"]} if isinstance(top.get("fingerprints"), Pairs) else {}
     )
-    recorded = read_layer(pair.entry(path) for pair in _record_settings(top, path))
+    recorded = read_overrides(pair.entry(path) for pair in _record_settings(top, path))
     return _later_settings(recorded) | recorded | {"recorded_inputs": inputs}
 
 
-def _read_preset(path: Path) -> Layer:
+def _read_preset(path: Path) -> Overrides:
     """A preset's size is a default, which an image may reshape."""
     layer = read_config(path)
     if "height" not in layer:
@@ -72,14 +72,14 @@ def _read_preset(path: Path) -> Layer:
     return layer | {"preset_size": (layer["height"], layer["width"]), "height": None, "width": None}
 
 
-def _model_preset(model: KnownModel | None) -> Layer:
+def _model_preset(model: KnownModel | None) -> Overrides:
     if model is None:
         return {}
     extras = {name: model[name] for name in ("gpu_dtypes", "former_defaults") if name in model}
     return _read_preset(preset_files()[model["preset"]]) | extras
 
 
-def read_source(name: str | os.PathLike) -> Layer:
+def read_source(name: str | os.PathLike) -> Overrides:
     presets, path = preset_files(), Path(os.path.expanduser(name))
     if preset := presets.get(str(name).lower().replace("_", "-")):
         layer = _read_preset(preset)
@@ -93,7 +93,7 @@ def read_source(name: str | os.PathLike) -> Layer:
     return read_config(path)
 
 
-def _with_model_preset(layers: list[Layer]) -> Layer:
+def _with_model_preset(layers: list[Overrides]) -> Overrides:
     """The layers, merged over the preset of the model that they name."""
     chosen = merge(*layers)
     source = chosen.get("model_path", "")
@@ -113,7 +113,7 @@ def _with_model_preset(layers: list[Layer]) -> Layer:
     return merged
 
 
-def _announce_corrections(merged: Layer, layers: list[Layer]) -> None:
+def _announce_corrections(merged: Overrides, layers: list[Overrides]) -> None:
     """Those of a preset's corrected values that no file or flag overrules."""
     overruled = {name for layer in layers if "former_defaults" not in layer for name in layer}
     former = {
@@ -125,11 +125,11 @@ def _announce_corrections(merged: Layer, layers: list[Layer]) -> None:
         notice(correction({name: merged[name] for name in former}, former))
 
 
-def gather(configs: str | os.PathLike | Sequence[str | os.PathLike], given: Layer) -> Layer:
+def gather(configs: str | os.PathLike | Sequence[str | os.PathLike], overrides: Overrides) -> Overrides:
     """A known model's preset < each config in turn < what was given directly. A record needs no preset."""
     names = [configs] if isinstance(configs, str | os.PathLike) else list(configs)
     sources = [name for name in names if str(name).lower() != NO_PRESET]
-    layers = [*map(read_source, sources), given]
+    layers = [*map(read_source, sources), overrides]
     has_record = any("recorded_inputs" in layer for layer in layers)
     merged = merge(*layers) if has_record or sources != names else _with_model_preset(layers)
     _announce_corrections(merged, layers)

@@ -105,7 +105,7 @@ def _finite(value: float) -> float:
 
 Choice = BeforeValidator(_choice)
 Precision = BeforeValidator(_dtype)
-PartDtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Precision]
+ComponentDtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Precision]
 Whole = Annotated[int, BeforeValidator(_not_a_switch)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), AfterValidator(_finite)]

@@ -12,9 +12,9 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES, return_freed_host_memory
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.files import Weights, part_class
-from fastvideo_cli.weights.lora import Change
-from fastvideo_cli.weights.packed import Packed, PackedLinear, to_fp8
+from fastvideo_cli.weights.files import Weights, component_class
+from fastvideo_cli.weights.lora import LoraDelta
+from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight, to_fp8
 from fastvideo_cli.weights.products import FORMATS
 from fastvideo_cli.weights.quantized import quantize_linear
 
@@ -22,12 +22,12 @@ PROJECTIONS = ("to_q", "to_k", "to_v")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WeightSpec:
     """What one transformer is made from."""
 
     config: Mapping[str, Any]
     weights: Weights
-    changes: Mapping[str, list[Change]] = field(default_factory=dict)
+    changes: Mapping[str, list[LoraDelta]] = field(default_factory=dict)
 
 
 def empty_model(config: Mapping[str, Any]) -> Any:
@@ -35,7 +35,9 @@ def empty_model(config: Mapping[str, Any]) -> Any:
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        return part_class("diffusers", config["_class_name"]).from_config(dict(config)).eval().requires_grad_(False)
+        return (
+            component_class("diffusers", config["_class_name"]).from_config(dict(config)).eval().requires_grad_(False)
+        )
 
 
 def check_shapes(wanted: Mapping[str, torch.Size], weights: Weights) -> None:
@@ -51,23 +53,27 @@ def check_shapes(wanted: Mapping[str, torch.Size], weights: Weights) -> None:
             )
 
 
-def _merged(stored: Tensor | Packed, changes: list[Change], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _merged(
+    stored: Tensor | QuantizedWeight, changes: list[LoraDelta], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     wide = torch.float32 if changes else dtype
-    value = stored.to(device).unpack(wide) if isinstance(stored, Packed) else stored.to(device, wide, copy=True)
+    value = (
+        stored.to(device).unpack(wide) if isinstance(stored, QuantizedWeight) else stored.to(device, wide, copy=True)
+    )
     for change in changes:
         change.add_to(value)
     return value.to(dtype)
 
 
 def fill(
-    model: Any, names: list[str], recipe: Recipe, dtype: torch.dtype, device: torch.device, pack: bool = False
+    model: Any, names: list[str], spec: WeightSpec, dtype: torch.dtype, device: torch.device, pack: bool = False
 ) -> None:
     """With `pack`, linear layers that are stored packed stay so."""
-    stored, precise = recipe.weights.open(), set(model._keep_in_fp32_modules or ())
+    stored, precise = spec.weights.open(), set(model._keep_in_fp32_modules or ())
     for name in sorted(names):  # a layer's bias comes before its weight
         owner, _, leaf = name.rpartition(".")
-        module, value, changes = model.get_submodule(owner), stored[name], recipe.changes.get(name, [])
-        if pack and isinstance(value, Packed) and isinstance(module, nn.Linear):
+        module, value, changes = model.get_submodule(owner), stored[name], spec.changes.get(name, [])
+        if pack and isinstance(value, QuantizedWeight) and isinstance(module, nn.Linear):
             ups, downs = zip(*(change.factors(device, dtype) for change in changes)) if changes else ((), ())
             adapter = (torch.cat(downs), torch.cat(ups, dim=1)) if changes else ()
             model.set_submodule(owner, PackedLinear(value.to(device), module.bias, *adapter))
@@ -114,27 +120,27 @@ def shard(module: nn.Module, mesh: Mesh) -> None:
 
 
 def build_transformer(
-    recipe: Recipe,
+    spec: WeightSpec,
     family: Family,
     settings: Settings,
     mesh: Mesh,
-    home: torch.device,
+    storage_device: torch.device,
     store: Callable[[nn.Module], object] = nn.Module.cpu,
 ) -> Any:
-    """`home` is where the weights rest: the rank's device, or the CPU, to which `store` then moves each block."""
-    model, dtype = empty_model(recipe.config), DTYPES[settings.dtype]
+    """`storage_device` is where the weights rest: the rank's device, or the CPU, to which `store` then moves each block."""
+    model, dtype = empty_model(spec.config), DTYPES[settings.dtype]
     names = list(model.state_dict())
-    fill(model, [name for name in names if name.split(".")[0] not in family.block_lists], recipe, dtype, home)
+    fill(model, [name for name in names if name.split(".")[0] not in family.block_lists], spec, dtype, storage_device)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(home))
+            setattr(module, name, buffer.to(storage_device))
     for blocks in family.block_lists:
         for number, block in enumerate(getattr(model, blocks)):
             # Each block is prepared on the device, which is faster at it, whatever its home.
             fill(
                 model,
                 [name for name in names if name.startswith(f"{blocks}.{number}.")],
-                recipe,
+                spec,
                 dtype,
                 mesh.device,
                 True,
@@ -146,7 +152,7 @@ def build_transformer(
                 cast_to_fp8(block)
             if settings.shard_weights:
                 shard(block, mesh)
-            elif home != mesh.device:
+            elif storage_device != mesh.device:
                 store(block)
             return_freed_host_memory()
     if settings.shard_weights:

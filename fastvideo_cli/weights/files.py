@@ -11,14 +11,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, hub_error, parts, read_json
+from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes, hub_error, read_json
 from fastvideo_cli.weights.hub import WEIGHT_STEMS, fetch_model
-from fastvideo_cli.weights.packed import Packed
+from fastvideo_cli.weights.packed import QuantizedWeight
 
 
 class Weights(NamedTuple):
     source: str
-    open: Callable[[], Mapping[str, Tensor | Packed]]  # maps the files, and reads nothing until a tensor is used
+    open: Callable[
+        [], Mapping[str, Tensor | QuantizedWeight]
+    ]  # maps the files, and reads nothing until a tensor is used
 
 
 def download(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
@@ -33,7 +35,7 @@ def download(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
 
 def _is_whole(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
     try:
-        check_parts(checkpoint, replaced)
+        check_components(checkpoint, replaced)
     except InputError:
         return False
     return True
@@ -60,9 +62,9 @@ def check_tensor_file(path: Path) -> None:
         ) from None
 
 
-def check_parts(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
+def check_components(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
     assert checkpoint.folder
-    for name, (library, _) in parts(checkpoint.configs["model_index"]).items():
+    for name, (library, _) in component_classes(checkpoint.configs["model_index"]).items():
         if library not in ("diffusers", "transformers"):
             raise InputError(f"{checkpoint.source} wants its {name} from {library}. Code from a model is never run.")
         if not (checkpoint.folder / name).is_dir():
@@ -72,7 +74,7 @@ def check_parts(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
                 check_tensor_file(path)
 
 
-def part_class(library: str, name: str) -> Any:
+def component_class(library: str, name: str) -> Any:
     try:
         return getattr(import_module(library), name)
     except AttributeError:
@@ -106,7 +108,7 @@ def load_model(library: str, name: str, folder: Path, dtype: torch.dtype, device
     # On a GPU, transformers would otherwise fetch kernels from the Hub and run them.
     options = {"use_kernels": False} if library == "transformers" else {}
     try:
-        model, report = part_class(library, name).from_pretrained(
+        model, report = component_class(library, name).from_pretrained(
             folder, dtype=dtype, device_map={"": device}, use_safetensors=True, output_loading_info=True, **options
         )
     except torch.OutOfMemoryError:
@@ -118,14 +120,14 @@ def load_model(library: str, name: str, folder: Path, dtype: torch.dtype, device
     return model.requires_grad_(False)
 
 
-def load_small_part(library: str, name: str, folder: Path) -> Any:
+def load_small_component(library: str, name: str, folder: Path) -> Any:
     """A tokenizer, a scheduler or the like."""
-    kind = part_class(library, name)
+    kind = component_class(library, name)
     if issubclass(kind, torch.nn.Module) or name.startswith("AutoModel"):
         raise InputError(f"The model's {folder.name} is a {name}, which has no place in a supported pipeline.")
     if name.startswith("LlamaTokenizer") and (folder / "tokenizer.json").exists():
         # That class rebuilds any vocabulary as SentencePiece's, which garbles Llama 3's bytes (HunyuanVideo's).
-        kind = part_class(library, "PreTrainedTokenizerFast")
+        kind = component_class(library, "PreTrainedTokenizerFast")
     try:
         return kind.from_pretrained(folder, **({"trust_remote_code": False} if library == "transformers" else {}))
     except Exception as error:  # each tokenizer's library has errors of its own

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.file_download import DryRunFileInfo
 
 from fastvideo_cli.messages import InputError, notice
-from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, literal, parts, read_json
+from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes, literal, read_json
 
 WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
 SMALL_PART_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
@@ -51,7 +51,7 @@ def fetch_model(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
     # Without a network this fails at once, where `list_repo_files` keeps trying for 20 seconds.
     listed = [file.rfilename for file in model_info(source, revision=revision).siblings or ()]
     small_files, weights = [], []
-    for part in parts(checkpoint.configs["model_index"]):
+    for part in component_classes(checkpoint.configs["model_index"]):
         if not part.startswith(WEIGHTED):
             inside = [name for name in listed if PurePosixPath(name).parent == PurePosixPath(part)]
             small_files += [name for name in inside if name.endswith(SMALL_PART_SUFFIXES)]

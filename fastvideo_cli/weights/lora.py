@@ -28,7 +28,7 @@ KEY = re.compile(r"(?P<module>.+?)\.(" + "|".join(f"(?P<{role}>{pattern})" for r
 
 
 @dataclass(frozen=True)
-class Change:
+class LoraDelta:
     """Adds `scale * up @ down`, or `scale * up` where there is no `down`."""
 
     scale: float
@@ -55,7 +55,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Lora:
-    changes: dict[str, list[Change]]  # by the name of the model's tensor
+    changes: dict[str, list[LoraDelta]]  # by the name of the model's tensor
     unused: list[str]  # keys of the file
 
 
@@ -84,11 +84,11 @@ def read_lora(path: Path, scale: float, names: Names, expert: str) -> Lora:
         if (match := KEY.fullmatch(key)) and not (both and key.startswith(other)):
             modules[match["module"]][next(role for role in ROLES if match[role])] = key
 
-    changes: dict[str, list[Change]] = defaultdict(list)
+    changes: dict[str, list[LoraDelta]] = defaultdict(list)
     used: set[str] = set()
 
     def add(name: str, up: Tensor, down: Tensor | None, strength: float, keys: list[str]) -> None:
-        placed = {own: Change(scale * strength, rows, down) for own, rows in names.place(name, up).items()}
+        placed = {own: LoraDelta(scale * strength, rows, down) for own, rows in names.place(name, up).items()}
         if placed and all(change.fits(names.shapes[own]) for own, change in placed.items()):
             for own, change in placed.items():
                 changes[own].append(change)

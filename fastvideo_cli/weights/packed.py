@@ -10,7 +10,7 @@ FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
-class Packed:
+class QuantizedWeight:
     data: Tensor  # fp8 values, or the bytes of GGUF blocks
     scale: Tensor | None = None
     gguf_type: int | None = None
@@ -33,15 +33,15 @@ class Packed:
             return blocks.reshape(*self.data.shape[:-1], -1).to(dtype)
         return self.data.to(dtype) if self.scale is None else self.data.to(dtype).mul_(self.scale)
 
-    def to(self, device: torch.device) -> "Packed":
+    def to(self, device: torch.device) -> "QuantizedWeight":
         scale = None if self.scale is None else self.scale.to(device, torch.float32, copy=True)
         return replace(self, data=self.data.to(device, copy=True), scale=scale)
 
 
-def to_fp8(weight: Tensor) -> Packed:
+def to_fp8(weight: Tensor) -> QuantizedWeight:
     """With a scale per row."""
     scale = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(FP8).max
-    return Packed((weight / scale).to(FP8), scale)
+    return QuantizedWeight((weight / scale).to(FP8), scale)
 
 
 def _frozen(x: Tensor | None) -> nn.Parameter | None:
@@ -52,7 +52,7 @@ class PackedLinear(nn.Module):
     """A LoRA cannot be merged into it, since rounding again would erase a small change. So it runs beside it."""
 
     def __init__(
-        self, weight: Packed, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
+        self, weight: QuantizedWeight, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
     ) -> None:
         super().__init__()
         self.gguf_type = weight.gguf_type
@@ -61,9 +61,9 @@ class PackedLinear(nn.Module):
         )
 
     @property
-    def packed(self) -> Packed:
+    def packed(self) -> QuantizedWeight:
         assert self.weight is not None
-        return Packed(self.weight, self.scale, self.gguf_type)
+        return QuantizedWeight(self.weight, self.scale, self.gguf_type)
 
     def multiply(self, x: Tensor) -> Tensor:
         return F.linear(x, self.packed.unpack(x.dtype), self.bias)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.weights.packed import Packed, PackedLinear
+from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight
 from fastvideo_cli.weights.products import (
     ALIGNMENT,
     CAPABILITIES,
@@ -42,16 +42,16 @@ def quantize_linear(layer: nn.Linear | PackedLinear, dtype: torch.dtype) -> nn.M
     if isinstance(layer, PackedLinear):
         stored, adapter = layer.packed, (layer.down, layer.up)
     else:
-        stored, adapter = Packed(layer.weight), (None, None)
+        stored, adapter = QuantizedWeight(layer.weight), (None, None)
     if any(width % ALIGNMENT for width in stored.shape):
         return layer
     return QuantizedLinear(_per_channel(stored, dtype), layer.bias, *adapter)
 
 
-def _per_channel(stored: Packed, dtype: torch.dtype) -> Packed:
+def _per_channel(stored: QuantizedWeight, dtype: torch.dtype) -> QuantizedWeight:
     device = stored.data.device
     if stored.data.dtype == dtype == FP8:  # an fp8 file's values are not rounded again
         scale = torch.ones((), device=device) if stored.scale is None else stored.scale
-        return Packed(stored.data, scale.expand(len(stored.data), 1).contiguous())
+        return QuantizedWeight(stored.data, scale.expand(len(stored.data), 1).contiguous())
     largest = largest_int8_weight(device) if dtype == torch.int8 else None
-    return Packed(*quantize_rows(stored.unpack(torch.float32), dtype, largest))
+    return QuantizedWeight(*quantize_rows(stored.unpack(torch.float32), dtype, largest))

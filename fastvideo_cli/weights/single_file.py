@@ -14,9 +14,9 @@ from torch import Tensor
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.weights.files import Weights, check_tensor_file
 from fastvideo_cli.weights.names import Names
-from fastvideo_cli.weights.packed import Packed
+from fastvideo_cli.weights.packed import QuantizedWeight
 
-Stored = dict[str, Tensor | Packed]
+Stored = dict[str, Tensor | QuantizedWeight]
 
 
 def _read_safetensors(path: Path) -> Stored:
@@ -30,7 +30,9 @@ def _read_safetensors(path: Path) -> Stored:
         if scale is not None and scale.numel() not in (1, len(x)):
             raise InputError(f"In {path}, {name} has scales per block. Only a scale per tensor or per row is read.")
         packed = name.endswith(".weight") and (x.itemsize == 1 or scale is not None)
-        stored[name] = Packed(x, None if scale is None else scale.reshape(-1, *[1] * (x.ndim - 1))) if packed else x
+        stored[name] = (
+            QuantizedWeight(x, None if scale is None else scale.reshape(-1, *[1] * (x.ndim - 1))) if packed else x
+        )
     return stored
 
 
@@ -53,7 +55,7 @@ def _gguf_reader(path: Path) -> Callable[[], Stored]:
         file, stored = np.memmap(path, mode="c"), Stored()
         for name, kind, offset, size, rows in table:
             data = torch.from_numpy(file[offset : offset + size]).view(*rows, -1)
-            stored[name] = data.view(plain[kind]) if kind in plain else Packed(data, gguf_type=kind)
+            stored[name] = data.view(plain[kind]) if kind in plain else QuantizedWeight(data, gguf_type=kind)
         return stored
 
     return read
@@ -87,6 +89,6 @@ def file_weights(path: Path, names: Names) -> Weights:
     # Blocks that the config does not have would be dropped without a word.
     for name, value in read().items():
         in_block = re.search(r"blocks\.[0-9]+\..*\.weight$", name) and not re.search("vae|norm_added_q", name)
-        if in_block and not names.place(name, value.data if isinstance(value, Packed) else value):
+        if in_block and not names.place(name, value.data if isinstance(value, QuantizedWeight) else value):
             raise InputError(f"{path} holds {name}, which the model of --model-path lacks. They are different models.")
     return Weights(str(path), lambda: _renamed(read(), names))

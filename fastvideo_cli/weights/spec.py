@@ -10,12 +10,12 @@ from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.build import Recipe, check_shapes, empty_model
+from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
 from fastvideo_cli.weights.files import folder_weights
 from fastvideo_cli.weights.hub import fetch_file
-from fastvideo_cli.weights.lora import Change, read_lora
+from fastvideo_cli.weights.lora import LoraDelta, read_lora
 from fastvideo_cli.weights.names import Names
-from fastvideo_cli.weights.packed import FP8, Packed
+from fastvideo_cli.weights.packed import FP8, QuantizedWeight
 from fastvideo_cli.weights.single_file import file_weights
 
 FILE_SETTINGS = ("transformer_path", "transformer_path_2", "lora_path", "lora_path_2")
@@ -49,7 +49,7 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
         raise hub_error(source, error) from None
 
 
-def read_recipe(expert: str, checkpoint: Checkpoint, settings: Settings, files: Files) -> Recipe:
+def read_weight_spec(expert: str, checkpoint: Checkpoint, settings: Settings, files: Files) -> WeightSpec:
     assert checkpoint.folder
     config, number = checkpoint.configs[expert], expert.removeprefix("transformer")
     names = Names(empty_model(config))
@@ -62,12 +62,12 @@ def read_recipe(expert: str, checkpoint: Checkpoint, settings: Settings, files: 
             raise InputError("--shard-weights needs torch 2.13 or later for int8 or GGUF weights. fp8 ones work.")
 
     if settings.compile and not devices.compiles_fp8(settings.device):
-        stored = (value.data.dtype for value in weights.open().values() if isinstance(value, Packed))
+        stored = (value.data.dtype for value in weights.open().values() if isinstance(value, QuantizedWeight))
         if settings.weight_dtype == "fp8" or FP8 in stored:
             raise InputError("On this GPU, --compile with fp8 weights needs torch 2.13 or later. Drop one of them.")
 
     paths = files.get(f"lora_path{number}", [])
-    changes: dict[str, list[Change]] = defaultdict(list)
+    changes: dict[str, list[LoraDelta]] = defaultdict(list)
     applied = []
     for path, scale in zip(paths, getattr(settings, f"lora_scale{number}") or [1.0] * len(paths)):
         lora = read_lora(path, scale, names, expert)
@@ -85,7 +85,7 @@ def read_recipe(expert: str, checkpoint: Checkpoint, settings: Settings, files: 
             f"The {which} gets "
             f"{', '.join(applied) or f'no LoRA; give it one with --lora-path{number}'.replace('_', '-')}."
         )
-    return Recipe(config, weights, changes)
+    return WeightSpec(config, weights, changes)
 
 
 def _kinds_of(keys: list[str]) -> str:

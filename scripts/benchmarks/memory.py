@@ -20,11 +20,11 @@ from fastvideo_cli.planning.weightless import (
     blank_embeddings,
     blank_job,
     describe,
-    weightless_parts,
+    weightless_components,
     weightless_pipeline,
     with_layers,
 )
-from fastvideo_cli.weights.build import Recipe, build_transformer, empty_model
+from fastvideo_cli.weights.build import WeightSpec, build_transformer, empty_model
 from fastvideo_cli.weights.files import folder_weights
 
 CPU = torch.device("cpu")
@@ -54,7 +54,7 @@ def attention_memory() -> None:
         peaks = []
         for ours in (False, True):
             model = type(transformer).from_config(transformer.config)
-            pipe = weightless_pipeline(weightless_parts(family, job.settings), model, family, job, CPU)
+            pipe = weightless_pipeline(weightless_components(family, job.settings), model, family, job, CPU)
             arguments = family.arguments(pipe, job.settings) | blank_embeddings(family, job.settings, CPU)
             pipe = accelerate_pipeline(pipe) if ours else pipe
             peaks.append(peak_of(lambda pipe=pipe, arguments=arguments: pipe(**arguments, output_type="latent")))
@@ -64,7 +64,7 @@ def attention_memory() -> None:
 def load(family: Family, folder: Any, settings: dict[str, str]) -> None:
     empty_model(family.config)  # the imports are not the weights' doing
     before, resolved = psutil.Process().memory_info().rss, resolve({"model_path": "x", **settings}, family)
-    model = build_transformer(Recipe(family.config, folder_weights(folder)), family, resolved, Mesh(CPU), CPU)
+    model = build_transformer(WeightSpec(family.config, folder_weights(folder)), family, resolved, Mesh(CPU), CPU)
     held, growth = (
         sum(x.nbytes for x in model.parameters()),
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before,

@@ -32,8 +32,8 @@ def run(generator: VideoGenerator, settings: dict[str, Any]) -> tuple[torch.Tens
     """The frames, and the share of dense self-attention that was computed."""
     engine, job = generator._engine, generator._model.job(settings)
     family, device = engine.family, engine.mesh.device
-    pipe = assemble(engine.parts, family, with_image=False)
-    embeddings = engine.mesh.control.from_leader(lambda: engine._encode(pipe, job.settings), device)
+    pipe = assemble(engine.components, family, with_image=False)
+    embeddings = engine.mesh.replica.run_on_rank0(lambda: engine._encode(pipe, job.settings), device)
     backend = choose_backend("auto", device, pipe.transformer.dtype, family.head_dim, job.settings.attention_precision)
     latents = engine.denoiser.run(pipe, job, embeddings, backend, engine._free_memory())
     calls = job.settings.num_inference_steps * (1 + job.settings.guided)
