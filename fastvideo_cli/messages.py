@@ -1,44 +1,41 @@
-"""What the product tells its user: two kinds of error, and notices."""
+"""What the product tells its user: errors, and notices."""
 
 import logging
 import os
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from traceback import format_tb
 
-log = logging.getLogger("fastvideo_cli")
+EXIT_OK = 0
+EXIT_FAILURE = 1
+EXIT_BAD_INPUT = 2
+LOST_PEER = 3  # the status of a failure that only follows from another rank's; the command exits with EXIT_FAILURE
+
 # Of several exchanges in flight, one times out, and gloo closes the others.
-GLOO_TIMEOUT = r"Timed out waiting \d+ms|timeout caused pair closure"
-LOST_PEER = 3  # the status of a failure that only follows from another rank's; it becomes 1
+GLOO_TIMEOUT = re.compile(r"Timed out waiting \d+ms|timeout caused pair closure")
+CONNECTION_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 # What the CPU's allocator, the CUDA runtime, cuBLAS and cuDNN say, in errors whose type does not show it.
 OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|CUDA[\w \]]*: out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED", re.IGNORECASE
 )
+FRAMES_SHOWN = 12  # of an unexpected error's traceback
+
+log = logging.getLogger("fastvideo_cli")
+_listener: ContextVar[Callable[[str], None]] = ContextVar("what receives notices", default=log.warning)
 
 
 class InputError(ValueError):
-    """Something the user gave cannot work. The command exits with status 2."""
+    """Something the user gave cannot work."""
 
 
 class RunError(RuntimeError):
-    """A failure while running, whose message explains it. The command exits with status 1."""
+    """A failure while running, whose message explains it."""
 
 
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def notice(message: str) -> None:
-    """Say something that every rank finds out, once."""
-    if is_first_rank():
-        log.warning(message)
-
-
-def flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
-
-
-def times(*sizes: int) -> str:
-    return " × ".join(map(str, sizes))
+class Cancelled(RunError):
+    """A job was stopped on request. All ranks of its replica raise this after the same step."""
 
 
 class Failure(RunError):
@@ -46,7 +43,8 @@ class Failure(RunError):
 
     def __init__(self, text: str, status: int) -> None:
         super().__init__(text, status)
-        self.text, self.status = text, status
+        self.text = text
+        self.status = status
 
     def __str__(self) -> str:
         return self.text
@@ -59,14 +57,54 @@ def is_out_of_memory(error: Exception) -> bool:
 def explain(error: Exception) -> Failure:
     if isinstance(error, Failure):
         return error
-    if isinstance(error, InputError | RunError | OSError):
-        return Failure(str(error), 2 if isinstance(error, InputError) else 1)
-    if isinstance(error, RuntimeError) and re.search(GLOO_TIMEOUT, str(error)):
+    text = str(error)
+    if isinstance(error, InputError):
+        return Failure(text, EXIT_BAD_INPUT)
+    if isinstance(error, RunError | OSError):
+        return Failure(text, EXIT_FAILURE)
+    if isinstance(error, RuntimeError) and GLOO_TIMEOUT.search(text):
         return Failure("A rank hangs: the others waited longer than --timeout for it, and have stopped.", LOST_PEER)
-    if isinstance(error, RuntimeError) and re.search(r"Connection (closed|reset) by peer|Broken pipe", str(error)):
+    if isinstance(error, RuntimeError) and CONNECTION_LOST.search(text):
         return Failure("Another rank has ended. Its own output says why, unless it was killed.", LOST_PEER)
     if is_out_of_memory(error):
-        return Failure(f"Out of memory. `fastvideo plan`, with the same settings, shows what would fit.\n{error}", 1)
-    return Failure(
-        f"{type(error).__name__}: {error}\n\nIt arose here:\n{''.join(format_tb(error.__traceback__, -12))}", 1
-    )
+        advice = "`fastvideo plan`, with the same settings, shows what would fit."
+        return Failure(f"Out of memory. {advice}\n{text}", EXIT_FAILURE)
+    frames = "".join(format_tb(error.__traceback__, -FRAMES_SHOWN))
+    return Failure(f"{type(error).__name__}: {text}\n\nIt arose here:\n{frames}", EXIT_FAILURE)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def warn(text: str) -> None:
+    """Give notice of something that only this rank finds out."""
+    _listener.get()(text)
+
+
+def notice(text: str) -> None:
+    """Give notice of something that every rank finds out, once."""
+    if is_first_rank():
+        warn(text)
+
+
+@contextmanager
+def notices_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """This thread's notices go to `listener`, in place of the logger."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def times(*sizes: int) -> str:
+    return " × ".join(map(str, sizes))
+
+
+def gigabytes(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"

@@ -11,10 +11,10 @@ import collectives
 import pretend_cuda
 import ranks
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.cli.ranks import on_ranks as run_ranks
 from fastvideo_cli.messages import Failure, InputError
 from fastvideo_cli.parallel import addresses, devices
 from fastvideo_cli.pool import launch
-from fastvideo_cli.pool.ranks import on_ranks as run_ranks
 from ranks import on_ranks
 
 

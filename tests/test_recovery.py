@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 import ranks
 import tiny
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.cli.ranks import on_ranks as run_ranks
 from fastvideo_cli.engine import decode
 from fastvideo_cli.messages import Failure, RunError, explain
 from fastvideo_cli.outputs.target import claim
 from fastvideo_cli.pool import launch
-from fastvideo_cli.pool.ranks import on_ranks as run_ranks
 from oracle import BASE, TILE, error, latents_of, ours, record
 from ranks import on_ranks
 from scripts import kill_test

@@ -12,7 +12,8 @@ import av
 import torch
 
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.outputs.target import atomic, read_record
+from fastvideo_cli.outputs.files import atomic
+from fastvideo_cli.outputs.record import read_record
 from fastvideo_cli.outputs.video import write_mp4
 
 

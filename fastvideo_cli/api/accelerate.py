@@ -10,13 +10,12 @@ from fastvideo_cli.jobs.job import with_strategy
 from fastvideo_cli.jobs.resolve import resolve_attention, resolve_layout
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models import detect
-from fastvideo_cli.models.family import Family
+from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.models.hooks import Call, Proceed, after, around, before
 from fastvideo_cli.parallel.mesh import Mesh, init_mesh
 from fastvideo_cli.settings.overrides import merge, read_keywords
 from fastvideo_cli.settings.schema import Acceleration
 
-EXPERTS = ("transformer", "transformer_2")
 # These need the prompt or the loading of the weights, which the caller of `accelerate_pipeline` owns.
 NEEDS_GENERATOR = {"cfg_parallel", "shard_weights", "dp_size"}
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from fastvideo_cli.cli.console import gigabytes, print_table
+from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
-from fastvideo_cli.messages import InputError, times
+from fastvideo_cli.messages import InputError, gigabytes, times
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window, read_value
 from fastvideo_cli.settings.sources import gather
 
@@ -96,7 +96,7 @@ def step(
     overrides = fixed_window(gather(config or (), flags))
 
     from fastvideo_cli.bench.problem import step_problem
-    from fastvideo_cli.pool.ranks import on_ranks
+    from fastvideo_cli.cli.ranks import on_ranks
 
     family, job = step_problem(overrides, layers, repeats)
     raise typer.Exit(

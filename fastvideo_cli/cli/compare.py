@@ -22,7 +22,7 @@ def compare(
 ) -> None:
     """PSNR and SSIM between two videos, and what differs between their records."""
     from fastvideo_cli.analysis.compare import compare_records, measure, write_side_by_side
-    from fastvideo_cli.outputs.target import check_new
+    from fastvideo_cli.outputs.files import check_new
 
     if side_by_side and side_by_side.suffix.lower() != ".mp4":
         raise InputError(f"--side-by-side {side_by_side}: the video is an mp4, so end the name in .mp4.")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from fastvideo_cli.messages import LOST_PEER, Failure, is_first_rank, log
+from fastvideo_cli.messages import LOST_PEER, Failure, gigabytes, is_first_rank, log
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -52,10 +52,6 @@ def report_failure(failure: Failure) -> int:
         time.sleep(2 + 3 * (os.environ.get("LOCAL_RANK", "0") != "0"))
     say(f"Error: {failure.text}")
     return 1 if failure.status == LOST_PEER else failure.status
-
-
-def gigabytes(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

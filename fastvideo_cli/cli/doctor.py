@@ -6,9 +6,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 import typer
 
-from fastvideo_cli.cli.console import gigabytes
 from fastvideo_cli.cli.flags import command
-from fastvideo_cli.messages import InputError, RunError, is_first_rank
+from fastvideo_cli.messages import InputError, RunError, gigabytes, is_first_rank
 from fastvideo_cli.settings.overrides import Overrides
 
 OPTIONAL = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "st-attn", "fastvideo-kernel", "sageattention")
@@ -19,11 +18,11 @@ def doctor(flags: Overrides) -> None:
     """Check this machine: devices, versions, attention backends and an exchange between ranks."""
     import torch
 
-    from fastvideo_cli.engine.record import versions
+    from fastvideo_cli.cli.ranks import on_ranks
     from fastvideo_cli.jobs.resolve import resolve_machine
+    from fastvideo_cli.outputs.record import versions
     from fastvideo_cli.parallel import devices
     from fastvideo_cli.parallel.layout import local_ranks
-    from fastvideo_cli.pool.ranks import on_ranks
 
     overrides = resolve_machine({"model_path": ""} | flags)
     if is_first_rank():

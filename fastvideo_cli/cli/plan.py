@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fastvideo_cli.cli.console import gigabytes, plain, print_table, say
+from fastvideo_cli.cli.console import plain, print_table, say
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.cli.imports import importing
-from fastvideo_cli.messages import InputError, flag, notice
+from fastvideo_cli.messages import InputError, flag, gigabytes, notice
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window
 from fastvideo_cli.settings.schema import REPEATS, Settings, having
 from fastvideo_cli.settings.sources import gather
@@ -116,11 +116,11 @@ def calibrate(
     """Measure this machine, in about a minute, as a profile for `fastvideo plan --gpu FILE`."""
     import yaml
 
+    from fastvideo_cli.cli.ranks import on_ranks
     from fastvideo_cli.jobs.resolve import resolve_machine
-    from fastvideo_cli.outputs.target import check_new, write_bytes
+    from fastvideo_cli.outputs.files import check_new, write_bytes
     from fastvideo_cli.parallel.devices import check_device
     from fastvideo_cli.planning import calibrate as calibration
-    from fastvideo_cli.pool.ranks import on_ranks
 
     device = resolve_machine({"model_path": ""} | flags)["device"]
     check_device(device, 1)

@@ -11,19 +11,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.cli.console import say, summarise
 from fastvideo_cli.cli.imports import importing
+from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.engine.engine import Engine
-from fastvideo_cli.engine.record import to_json
 from fastvideo_cli.jobs import batch
 from fastvideo_cli.jobs.backend import backend_for, check_backend
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
-from fastvideo_cli.messages import InputError, RunError, explain, log, notice
+from fastvideo_cli.messages import InputError, RunError, explain, notice, warn
 from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, open_checkpoint, shipped_checkpoint
+from fastvideo_cli.outputs.record import to_json
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.parallel.mesh import Group, init_mesh, init_world, launched_ranks
 from fastvideo_cli.pool.queue import share
-from fastvideo_cli.pool.ranks import on_ranks
 from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides
 from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
 from fastvideo_cli.settings.schema import Batch
@@ -139,7 +139,7 @@ def _make(engine: Engine, model: Model, row: Row, single: bool) -> None:
     if mesh.replica.rank:
         return
     if record is None:
-        log.warning(f"Skipped: {video} is already made with these settings.")
+        warn(f"Skipped: {video} is already made with these settings.")
     elif single:
         summarise(record)
     print(f"{video}\n", end="", flush=True)  # in one write, since replicas share the stream

@@ -22,7 +22,7 @@ def strategy(
     """Check a strategy file, and print its density and its commonest windows."""
     from fastvideo_cli.analysis.strategy import Survey, draw
     from fastvideo_cli.attention.strategy import read_strategy, to_flat
-    from fastvideo_cli.outputs.target import check_new, write_bytes
+    from fastvideo_cli.outputs.files import check_new, write_bytes
 
     for path in filter(None, (export, png)):
         check_new(path, flags.get("overwrite", False), inputs=[file])

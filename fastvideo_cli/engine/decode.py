@@ -11,7 +11,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from fastvideo_cli.messages import Failure, RunError, explain, is_out_of_memory, log
+from fastvideo_cli.messages import Failure, RunError, explain, is_out_of_memory, warn
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.exchange import even_slices
 from fastvideo_cli.parallel.mesh import Mesh
@@ -159,6 +159,6 @@ def decode(split: Split, mesh: Mesh) -> tuple[Tensor | None, int]:
             raise RunError(f"Decoding runs out of memory even in the smallest tiles. {KEPT}")
         split = smaller
         if ranks.rank == 0:
-            log.warning(f"Decoding ran out of memory. Trying again in {len(split.regions())} smaller tiles.")
+            warn(f"Decoding ran out of memory. Trying again in {len(split.regions())} smaller tiles.")
     count, shares = len(split.regions()), ranks.gather_object(pieces)
     return split.join([shares[n % ranks.size][n // ranks.size] for n in range(count)]) if shares else None, count

@@ -13,14 +13,16 @@ from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.engine.components import assemble, encode_images_once, encode_prompts, load_components
 from fastvideo_cli.engine.decode import decode, first_split
 from fastvideo_cli.engine.prompts import check_prompts
-from fastvideo_cli.engine.record import Record, Stages, make_record, to_json
+from fastvideo_cli.engine.record import Stages, make_record
 from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.memory import footprint
 from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.outputs.files import atomic, save_latents, write_bytes
 from fastvideo_cli.outputs.journal import Journal
-from fastvideo_cli.outputs.target import atomic, claim, record_path, save_latents, workspace, write_bytes
+from fastvideo_cli.outputs.record import Record, record_path, to_json
+from fastvideo_cli.outputs.target import claim, workspace
 from fastvideo_cli.outputs.video import write_mp4
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh

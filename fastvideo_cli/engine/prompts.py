@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastvideo_cli.messages import log
+from fastvideo_cli.messages import warn
 from fastvideo_cli.settings.schema import Settings
 
 SMALL_VOCABULARY = 64
@@ -15,14 +15,12 @@ def check_prompts(tokenizer: Any, settings: Settings) -> None:
             continue
         tokens = tokenizer(text, verbose=False).input_ids
         if len(tokens) > settings.max_sequence_length:
-            log.warning(
-                f"The {name} has {len(tokens)} tokens, and the model reads the first {settings.max_sequence_length}."
-            )
+            warn(f"The {name} has {len(tokens)} tokens, and the model reads the first {settings.max_sequence_length}.")
         if tokenizer.unk_token_id in tokens:
             unknown = [
                 word for word in dict.fromkeys(text.split()) if tokenizer.unk_token_id in tokenizer(word).input_ids
             ]
-            log.warning(
+            warn(
                 f"The model does not know these words of the {name}: {' '.join(unknown[:20])}.{_vocabulary(tokenizer)}"
             )
 

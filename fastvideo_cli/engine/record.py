@@ -1,60 +1,21 @@
 """The record beside each video: what made it, and what that cost."""
 
-import hashlib
-import json
-import platform
-import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from fastvideo_cli.denoise.denoiser import Denoiser
 from fastvideo_cli.jobs.dtypes import auto_dtype, decoder_dtype
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.models.checkpoint import Checkpoint, component_classes
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.outputs.record import Record, versions
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.overrides import LAYOUT
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import RECORD_VERSION
-
-Record = dict[str, Any]
-PACKAGES = ("fastvideo-cli", "torch", "diffusers", "transformers", "av")
-SAMPLES, SAMPLE_BYTES = 2048, 4096
-
-
-def fingerprint_files(paths: Iterable[Path]) -> str:
-    """A hash of sizes and contents. A file over 8 MiB is sampled evenly, so that 60 GB take a moment."""
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(f"{size}:".encode())
-        with path.open("rb", buffering=0) as file:
-            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-                file.seek(offset)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()[:32]
-
-
-def fingerprint_model(checkpoint: Checkpoint) -> str:
-    if checkpoint.revision:
-        return checkpoint.revision
-    assert checkpoint.folder
-    folders = [checkpoint.folder / name for name in sorted(component_classes(checkpoint.configs["model_index"]))]
-    files = [path for folder in folders for path in sorted(folder.glob("[!.]*")) if path.is_file()]
-    return fingerprint_files([checkpoint.folder / "model_index.json", *files])
-
-
-@cache
-def versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
 
 
 class Stages:
@@ -124,9 +85,3 @@ def make_record(job: Job, denoiser: Denoiser, mesh: Mesh, stages: Stages, offloa
         "layout": job.settings.model_dump(include=set(LAYOUT)) | {"offload": offload},
         "stages": measured,
     }
-
-
-def to_json(value: Any) -> str:
-    """Readable in any script, with nothing that a terminal would act on."""
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    return re.sub(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda match: f"\\u{ord(match[0]):04x}", text)

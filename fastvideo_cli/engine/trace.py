@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from fastvideo_cli.outputs.target import atomic
+from fastvideo_cli.outputs.files import atomic
 from fastvideo_cli.parallel.mesh import Group
 
 

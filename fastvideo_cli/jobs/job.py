@@ -14,7 +14,7 @@ from fastvideo_cli.attention.schedule import Schedule, count_dense_steps, tiling
 from fastvideo_cli.attention.strategy import Strategy, read_strategy
 from fastvideo_cli.jobs import images
 from fastvideo_cli.jobs.resolve import resolve, size_at_equal_area
-from fastvideo_cli.messages import InputError, flag, log, times
+from fastvideo_cli.messages import InputError, flag, times, warn
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.overrides import Overrides
@@ -61,7 +61,7 @@ def with_strategy(overrides: Overrides, family: Family) -> tuple[Overrides, Stra
     strategy.check_fits(path, family.layers, family.heads)
     if strategy.tiling:
         if overrides.get("tile", tile := strategy.tiling.tile_size) != tile:
-            log.warning(f"Using --tile {','.join(map(str, tile))}, in which {path} counts its windows.")
+            warn(f"Using --tile {','.join(map(str, tile))}, in which {path} counts its windows.")
         overrides = overrides | {"tile": tile}
     return overrides, strategy, {"strategy": fingerprint}
 
@@ -69,7 +69,7 @@ def with_strategy(overrides: Overrides, family: Family) -> tuple[Overrides, Stra
 def draw_seed(seed: int) -> int:
     if seed == -1:
         seed = secrets.randbelow(2**31)
-        log.warning(f"The seed is {seed}.")
+        warn(f"The seed is {seed}.")
     return seed
 
 
@@ -90,7 +90,7 @@ def _fetch(source: str, dry: bool) -> bytes | None:
     except InputError as error:
         if not (dry and images.is_url(source)):
             raise
-        log.warning(f"Not checked: the image, and a size that follows from it. {error}")
+        warn(f"Not checked: the image, and a size that follows from it. {error}")
         return None
 
 
@@ -116,9 +116,7 @@ def prepare(overrides: Overrides, family: Family, weights: dict[str, str], dry: 
     for name, picture in pictures.items():
         change = picture.width / picture.height * settings.height / settings.width
         if max(change, 1 / change) > NOTICEABLE_CROP:
-            log.warning(
-                f"{sources[name]} is cropped at its centre, to height {settings.height} and width {settings.width}."
-            )
+            warn(f"{sources[name]} is cropped at its centre, to height {settings.height} and width {settings.width}.")
     _announce_corrections(settings, overrides, family, aspect)
     _give_notices(job, overrides, family)
     return job
@@ -131,7 +129,7 @@ def _announce_corrections(settings: Settings, overrides: Overrides, family: Fami
     if (height, width) != (settings.height, settings.width):
         former |= {"height": height, "width": width}
     if former:
-        log.warning(correction({name: getattr(settings, name) for name in former}, former))
+        warn(correction({name: getattr(settings, name) for name in former}, former))
 
 
 def _give_notices(job: Job, overrides: Overrides, family: Family) -> None:
@@ -139,19 +137,19 @@ def _give_notices(job: Job, overrides: Overrides, family: Family) -> None:
     size_rule = "that size" if family.fixed_size else f"a multiple of {family.size_multiple}"
     for name, rule in (("height", size_rule), ("width", size_rule), ("num_frames", f"{family.compression[0]}k + 1")):
         if (used := getattr(settings, name)) != overrides.get(name, used):
-            log.warning(f"Using {flag(name)} {used}, not {overrides[name]}: this model needs {rule}.")
+            warn(f"Using {flag(name)} {used}, not {overrides[name]}: this model needs {rule}.")
     for advice in family.advice(settings):
-        log.warning(advice)
+        warn(advice)
     for name, fingerprint in job.fingerprints.items():
         if overrides.get("recorded_inputs", {}).get(name, fingerprint) != fingerprint:
-            log.warning(
+            warn(
                 f"The {name.replace('_', ' ')} is not the one that the record was made with, so the video will differ."
             )
     if settings.negative_prompt and not settings.guided:
-        log.warning("The negative prompt has no effect, since --guidance-scale is not above 1.")
+        warn("The negative prompt has no effect, since --guidance-scale is not above 1.")
     if settings.guidance_schedule == "dynamic" and not settings.guided:
-        log.warning("--guidance-schedule has no effect, since --guidance-scale is not above 1.")
+        warn("--guidance-schedule has no effect, since --guidance-scale is not above 1.")
     if settings.attention == "sta" and count_dense_steps(settings.dense_steps, steps) >= steps:
-        log.warning(f"--dense-steps covers all {steps} steps, so attention is dense throughout.")
+        warn(f"--dense-steps covers all {steps} steps, so attention is dense throughout.")
     elif isinstance(settings.window, tuple) and (tiling := job.schedule(family).tiling).density(settings.window) == 1:
-        log.warning(f"The window covers all {times(*tiling.tiles)} tiles, so attention is dense. Try a smaller --tile.")
+        warn(f"The window covers all {times(*tiling.tiles)} tiles, so attention is dense. Try a smaller --tile.")

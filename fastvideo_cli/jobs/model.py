@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from fastvideo_cli.api.accelerate import EXPERTS
-from fastvideo_cli.engine.record import fingerprint_files, fingerprint_model, versions
 from fastvideo_cli.jobs.job import Job, prepare
 from fastvideo_cli.jobs.memory import most_replicas
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import Checkpoint
-from fastvideo_cli.models.family import Family
+from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.outputs.record import versions
 from fastvideo_cli.outputs.target import EXTRAS
 from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.parallel.mesh import Group
@@ -19,6 +18,7 @@ from fastvideo_cli.settings.overrides import LAYOUT, Overrides, merge
 from fastvideo_cli.settings.schema import LOAD, Settings, having
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
+from fastvideo_cli.weights.fingerprints import fingerprint_files, fingerprint_model
 from fastvideo_cli.weights.quantized import check_products
 from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, locate, read_weight_spec, sources
 

@@ -11,6 +11,7 @@ from fastvideo_cli.attention.path import AttentionPath
 from fastvideo_cli.settings.schema import Settings
 from tile_attn.geometry import Triple
 
+EXPERTS = ("transformer", "transformer_2")  # the components that denoise; most models have only the first
 Configs = Mapping[str, Mapping[str, Any]]  # model_index.json, and each part's config under the part's name
 Need = Literal["never", "optional", "required"]
 Shapes = dict[str, tuple[int, ...]]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastvideo_cli.attention.path import AttentionPath
 from fastvideo_cli.attention.strategy import Windows
-from fastvideo_cli.messages import RunError, log
+from fastvideo_cli.messages import RunError, warn
 from fastvideo_cli.models.hooks import Call, Proceed
 from fastvideo_cli.settings.schema import Settings
 
@@ -96,9 +96,7 @@ class BackgroundWriter:
             self.journal.write(step, entry)
         except (OSError, SafetensorError) as error:
             self.failed = True
-            log.warning(
-                f"The journal cannot be written ({error}). The run goes on, and would resume from step {step + 1}."
-            )
+            warn(f"The journal cannot be written ({error}). The run goes on, and would resume from step {step + 1}.")
 
 
 class Replay:
@@ -148,7 +146,7 @@ class Replay:
             settings = self.path.settings
             inexact = not entry and (settings.cache_threshold or settings.kv_exchange != "fresh")
             caveat = " The step cache and old keys start empty, so the result will differ slightly." * bool(inexact)
-            log.warning(f"Resuming after step {self.replayed} of {self.path.clock.steps}.{caveat}")
+            warn(f"Resuming after step {self.replayed} of {self.path.clock.steps}.{caveat}")
 
     def _end_step(self) -> None:
         step, predictions, self.predictions = self.path.clock.step - 1, self.predictions, []

@@ -1,23 +1,21 @@
-"""Where a video goes, whether it is there already, and writing so that a final name never holds half a file."""
+"""Where a video goes, whether it is there already, and which run may make it."""
 
 import hashlib
 import json
 import os
-import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
 
 from fastvideo_cli.messages import InputError, RunError, flag
-from fastvideo_cli.outputs.names import LONGEST_NAME, automatic_names
+from fastvideo_cli.outputs.files import check_writable
+from fastvideo_cli.outputs.names import automatic_names
+from fastvideo_cli.outputs.record import read_record, record_path
 from fastvideo_cli.settings.schema import Settings
 
 OTHER_FORMATS = (".gif", ".webm", ".mov", ".mkv", ".avi", ".webp", ".png", ".jpg", ".jpeg", ".json")
@@ -30,42 +28,9 @@ class Target(NamedTuple):
     finished: bool
 
 
-def record_path(video: Path) -> Path:
-    return video.with_suffix(".json")
-
-
 def workspace(video: Path) -> Path:
     """Holds the lock, the journal and the unfinished files of the run that is making `video`."""
     return video.with_name(f".{hashlib.sha256(os.fsencode(video.stem.casefold())).hexdigest()[:16]}.journal")
-
-
-def read_record(video: Path) -> dict[str, Any]:
-    """Empty if there is no record, or something else has its name."""
-    try:
-        record = json.loads(record_path(video).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return record if isinstance(record, dict) and {"format_version", "settings"} <= record.keys() else {}
-
-
-def check_writable(path: Path) -> None:
-    """Without making any folder."""
-    try:
-        if max(len(os.fsencode(part)) for part in path.parts) > LONGEST_NAME + 1:
-            raise InputError(f"Cannot write {path}: the name is too long.")
-        if path.exists() and not path.is_file():
-            raise InputError(f"Cannot write {path}: it is not a file.")
-        tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def check_new(path: Path, overwrite: bool, inputs: list[Any]) -> None:
-    check_writable(path.absolute())
-    if any(os.path.realpath(path) == os.path.realpath(source) for source in inputs):
-        raise InputError(f"{path} is also an input. Choose another name.")
-    if path.exists() and not overwrite:
-        raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
 
 
 def named_file(output_path: str) -> Path | None:
@@ -162,26 +127,3 @@ def claim(settings: Settings, key: str) -> Iterator[Target]:
         with suppress(Timeout), FileLock(workspace(target.video) / "lock", timeout=0):
             shutil.rmtree(workspace(target.video), ignore_errors=True)
     yield target
-
-
-@contextmanager
-def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """A temporary name, which replaces `path` once it is whole and on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = (scratch or path.parent) / f".{secrets.token_hex(8)}.part"
-    try:
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_bytes(path: str | Path, data: bytes) -> None:
-    with atomic(Path(path)) as partial:
-        partial.write_bytes(data)
-
-
-def save_latents(path: str, latents: Tensor, key: str) -> None:
-    write_bytes(path, save({"latents": latents.cpu().contiguous()}, {"key": key}))

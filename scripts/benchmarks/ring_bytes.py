@@ -13,8 +13,8 @@ from fastvideo_cli.attention.blocks import count_tokens, ring_tiles
 from fastvideo_cli.attention.ring import Keys
 from fastvideo_cli.attention.strategy import read_strategy
 from fastvideo_cli.bench.step import Meter
+from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.parallel.mesh import init_world
-from fastvideo_cli.pool.ranks import on_ranks
 from tile_attn.geometry import Tiling, Triple
 
 TILING = Tiling((30, 48, 80), (6, 8, 8))

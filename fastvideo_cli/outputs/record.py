@@ -1,0 +1,38 @@
+"""The JSON file beside each video. docs/formats.md describes it."""
+
+import json
+import platform
+import re
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+PACKAGES = ("fastvideo-cli", "torch", "diffusers", "transformers", "av")
+TERMINAL_CONTROLS = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # those that JSON does not escape
+
+
+def record_path(video: Path) -> Path:
+    return video.with_suffix(".json")
+
+
+def read_record(video: Path) -> Record:
+    """Empty if there is no record, or something else has its name."""
+    try:
+        record = json.loads(record_path(video).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    is_record = isinstance(record, dict) and {"format_version", "settings"} <= record.keys()
+    return record if is_record else {}
+
+
+@cache
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+
+
+def to_json(value: object) -> str:
+    """Readable in any script, with nothing that a terminal would act on."""
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    return TERMINAL_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
