@@ -1,4 +1,4 @@
-"""Tell of a default that differs from the first release's, and how to get that release's video."""
+"""The notice for a default that has changed since the first release, with the flags that restore it."""
 
 from collections.abc import Mapping
 

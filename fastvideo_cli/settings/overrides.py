@@ -1,4 +1,4 @@
-"""A layer is one source's settings: a preset, a file, or the flags. Later layers win."""
+"""Overrides are the settings from one source: a preset, a file, or the flags. When merged, later sources win."""
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,21 +13,25 @@ from fastvideo_cli.settings.documents import Entry, canonical
 from fastvideo_cli.settings.foreign import XDIT, translate
 from fastvideo_cli.settings.schema import Settings
 
-Overrides = dict[str, Any]  # None takes back what an earlier layer set
+Overrides = dict[str, Any]  # by setting; None resets what an earlier source set
 
-# What a layer may hold beside settings: a size that an image may reshape, a record's fingerprints, and two entries
-# of a model in configs/models.yaml.
-NOT_SETTINGS = ("preset_size", "recorded_inputs", "gpu_dtypes", "former_defaults")
+# Keys that overrides may hold beside settings.
+NOT_SETTINGS = (
+    "preset_size",  # a preset's height and width, which an input image may reshape
+    "recorded_inputs",  # the fingerprints in a record that is used as a config
+    "gpu_dtypes",  # from the model's entry in configs/models.yaml
+    "former_defaults",  # likewise
+)
 SPARSE_ONLY = ("window", "tile", "dense_steps", "mask_strategy_file_path", "max_attention_error", "save_strategy")
 LAYOUT = ("num_gpus", "sp_size", "ring_degree", "cfg_parallel", "dp_size")
 
 
 class Rule(NamedTuple):
-    """A setting that makes others meaningless: it drops them from earlier layers, and refuses them in its own."""
+    """A setting that makes others meaningless: it drops them from earlier sources, and refuses them in its own."""
 
     name: str
     excludes: tuple[str, ...]
-    when: Callable[[Any], bool] = lambda value: True
+    when: Callable[[object], bool] = lambda value: True
 
 
 RULES = (
@@ -38,7 +42,7 @@ RULES = (
     Rule("mask_strategy_file_path", ("window", "max_attention_error")),
     Rule("prompt_txt", ("prompt", "jobs")),
 )
-# These drop from earlier layers too, but may stand beside what they drop.
+# These also drop settings from earlier sources, but may appear beside them in one source.
 SUPERSEDES = {
     "mask_strategy_file_path": ("dense_steps",),
     "max_attention_error": ("window", "mask_strategy_file_path"),
@@ -49,24 +53,35 @@ SUPERSEDES = {
     "jobs": ("prompt_txt",),
 }
 GUIDED_ONLY = ("negative_prompt", "guidance_scale_2", "guidance_schedule", "cfg_parallel")
+IMPLY_STA = ("window", "mask_strategy_file_path", "max_attention_error")
+
+
+def without_none(values: Mapping[str, Any]) -> Overrides:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def uses_stale_kv(overrides: Overrides) -> bool:
+    return overrides.get("kv_exchange", "fresh") != "fresh"
 
 
 @cache
-def _reader(name: str) -> TypeAdapter:
+def _validator(name: str) -> TypeAdapter:
     field = Settings.model_fields[name]
-    kind: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
-    return TypeAdapter(kind)
+    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+    return TypeAdapter(annotation)
 
 
-def read_value(name: str, value: Any, place: str) -> Any:
+def read_value(name: str, value: object, place: str) -> Any:
     """`value` as the type of the setting `name`."""
     if name in XDIT:
         raise InputError(f"{place} is xDiT's name. Use {XDIT[name]}.")
     if name not in Settings.model_fields:
         nearest = get_close_matches(name[:100], Settings.model_fields, n=1, cutoff=0)
         raise InputError(f"{place} is not a setting. The nearest is {nearest[0]}.")
+    if value is None:
+        return None
     try:
-        return None if value is None else _reader(name).validate_python(value)
+        return _validator(name).validate_python(value)
     except ValidationError as error:
         reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if isinstance(value, list | tuple) and "string" in reason:
@@ -76,92 +91,126 @@ def read_value(name: str, value: Any, place: str) -> Any:
 
 def read_overrides(entries: Iterable[Entry]) -> Overrides:
     """Check one source's entries, and report all of its errors at once."""
-    layer: Overrides = {}
+    overrides: Overrides = {}
     places: dict[str, str] = {}
     errors = []
     for key, value, place in entries:
         name = canonical(key)
+        if name in places:
+            errors.append(f"{place} is given twice; the first is {places[name]}.")
+            continue
+        places[name] = place
         try:
-            if name in places:
-                raise InputError(f"{place} is given twice; the first is {places[name]}.")
-            places[name] = place
-            layer[name] = read_value(name, value, place)
+            overrides[name] = read_value(name, value, place)
         except InputError as error:
             errors.append(str(error))
-    for rule in _rules_in(layer):
+    for rule in _active_rules(overrides):
         for other in rule.excludes:
-            if layer.pop(other, None) is not None and rule.name in layer:
+            # Removing it keeps two settings that exclude each other from being reported twice.
+            excluded_value = overrides.pop(other, None)
+            if excluded_value is not None and rule.name in overrides:
                 errors.append(
-                    f"{places[other]} has no meaning beside {places[rule.name]} ({layer[rule.name]}). Drop one."
+                    f"{places[other]} has no meaning beside {places[rule.name]} ({overrides[rule.name]}). Drop one."
                 )
     if errors:
         raise InputError("\n".join(errors))
-    return layer
+    return overrides
 
 
-def read_flags(values: Mapping[str, Any], others: Sequence[str] = ()) -> Overrides:
-    """`others` are the words of the command that are none of our flags, such as FastVideo's dotted overrides."""
-    entries = [Entry(key, value, flag(key)) for key, value in values.items() if value is not None]
-    words = list(others)
-    while words:
-        name, joined, value = (word := words.pop(0)).partition("=")
-        if not name.startswith("--"):
-            raise InputError(f"{word!r} belongs to no flag. Put text with spaces in quotes, after --prompt.")
-        if not joined:
-            value = words.pop(0) if words and not words[0].startswith("--") else "true"
-        entries.append(Entry(name[2:], value, name))
+def _parse_unknown_flags(arguments: Sequence[str]) -> Iterator[Entry]:
+    """Each is `--name=value`, `--name value`, or a bare `--name`, which means true."""
+    remaining = list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if not argument.startswith("--"):
+            raise InputError(f"{argument!r} belongs to no flag. Put text with spaces in quotes, after --prompt.")
+        name, equals_sign, value = argument.partition("=")
+        if not equals_sign:
+            value_follows = remaining and not remaining[0].startswith("--")
+            value = remaining.pop(0) if value_follows else "true"
+        yield Entry(name.removeprefix("--"), value, name)
+
+
+def read_flags(values: Mapping[str, object], others: Sequence[str] = ()) -> Overrides:
+    """`others` are the arguments that match none of our flags, such as FastVideo's dotted overrides."""
+    entries = [Entry(key, value, flag(key)) for key, value in without_none(values).items()]
+    entries.extend(_parse_unknown_flags(others))
     return read_overrides(translate(entries))
 
 
-def read_keywords(values: Mapping[str, Any]) -> Overrides:
-    return read_overrides(Entry(key, value, key) for key, value in values.items() if value is not None)
+def read_keywords(values: Mapping[str, object]) -> Overrides:
+    return read_overrides(Entry(key, value, place=key) for key, value in without_none(values).items())
 
 
-def _rules_in(layer: Overrides) -> list[Rule]:
-    return [rule for rule in RULES if layer.get(rule.name) is not None and rule.when(layer[rule.name])]
+def _active_rules(overrides: Overrides) -> list[Rule]:
+    return [rule for rule in RULES if overrides.get(rule.name) is not None and rule.when(overrides[rule.name])]
 
 
-def _outdated_layout(earlier: Overrides, overrides: Overrides, loses_halves: bool) -> set[str]:
-    """The earlier factors of the layout that could no longer multiply out."""
-    if "num_gpus" in overrides:  # with old keys, the ring shapes the video
-        return set(LAYOUT) - ({"ring_degree"} if earlier.get("kv_exchange", "fresh") != "fresh" else set())
-    factor = overrides.get("ring_degree", 1) * (1 + overrides.get("cfg_parallel", False)) * overrides.get("dp_size", 1)
-    if "sp_size" in overrides or earlier.get("num_gpus", factor) % factor:
+def _superseded(overrides: Overrides, guidance_is_off: bool) -> set[str]:
+    """The settings that `overrides` replaces, resets or makes meaningless in earlier sources."""
+    names = set(overrides)
+    for rule in _active_rules(overrides):
+        names.update(rule.excludes)
+    for name in without_none(overrides):
+        names.update(SUPERSEDES.get(name, ()))
+    if guidance_is_off and overrides.get("guidance_scale") is not None:
+        names.update(GUIDED_ONLY)
+    return names
+
+
+def _outdated_layout(earlier: Overrides, later: Overrides, drops_cfg_parallel: bool) -> set[str]:
+    """The earlier parallel degrees to drop, so that the rest can still multiply to `num_gpus`."""
+    if "num_gpus" in later:
+        outdated = set(LAYOUT)
+        if uses_stale_kv(earlier):  # the video then depends on the ring's size
+            outdated.remove("ring_degree")
+        return outdated
+    cfg_degree = 2 if later.get("cfg_parallel") else 1
+    fewest_ranks = later.get("ring_degree", 1) * cfg_degree * later.get("dp_size", 1)
+    if "sp_size" in later or earlier.get("num_gpus", fewest_ranks) % fewest_ranks != 0:
         return {"num_gpus"}
-    reshaped = overrides.keys() & {"cfg_parallel", "dp_size"} or (loses_halves and earlier.get("cfg_parallel"))
-    return {"sp_size"} if reshaped and "num_gpus" in earlier else set()
+    loses_cfg_parallel = drops_cfg_parallel and earlier.get("cfg_parallel")
+    regroups_ranks = "cfg_parallel" in later or "dp_size" in later or loses_cfg_parallel
+    return {"sp_size"} if regroups_ranks and "num_gpus" in earlier else set()
 
 
-def _without_overruled_timesteps(layers: Sequence[Overrides]) -> Iterator[Overrides]:
-    """A later shift or another step count overrules timesteps. They then leave only their number, and drop nothing."""
-    for index, layer in enumerate(layers):
-        count, later = len(layer.get("timesteps") or ()), layers[index + 1 :]
-        overruled = count and any(
-            one.get("flow_shift") or one.get("num_inference_steps") not in (None, count) for one in later
-        )
-        yield layer | {"timesteps": None, "num_inference_steps": count} if overruled else layer
+def _overrules_timesteps(overrides: Overrides, steps: int) -> bool:
+    return bool(overrides.get("flow_shift")) or overrides.get("num_inference_steps") not in (None, steps)
 
 
-def merge(*layers: Overrides) -> Overrides:
+def _without_overruled_timesteps(sources: Sequence[Overrides]) -> Iterator[Overrides]:
+    """A later flow shift or step count overrules `timesteps`. Only their number is kept, and they supersede nothing."""
+    for index, overrides in enumerate(sources):
+        steps = len(overrides.get("timesteps") or ())
+        if steps and any(_overrules_timesteps(later, steps) for later in sources[index + 1 :]):
+            yield overrides | {"timesteps": None, "num_inference_steps": steps}
+        else:
+            yield overrides
+
+
+def _turns_guidance_off(sources: Sequence[Overrides]) -> bool:
+    for overrides in reversed(sources):
+        if overrides.get("guidance_scale") is not None:
+            return overrides["guidance_scale"] <= 1
+    return False
+
+
+def merge(*sources: Overrides) -> Overrides:
     merged: Overrides = {}
-    guidance = next(
-        (layer["guidance_scale"] for layer in reversed(layers) if layer.get("guidance_scale") is not None), 2
-    )
-    for layer in _without_overruled_timesteps(layers):
-        overrides = {name: value for name, value in layer.items() if value is not None}
-        dropped = {*layer, *(other for rule in _rules_in(layer) for other in rule.excludes)}
-        dropped.update(other for name in overrides for other in SUPERSEDES.get(name, ()))
-        if guidance <= 1 and "guidance_scale" in overrides:
-            dropped.update(GUIDED_ONLY)
-        dropped |= _outdated_layout(merged, overrides, loses_halves="cfg_parallel" in dropped)
-        merged = {name: value for name, value in merged.items() if name not in dropped} | overrides
-        if overrides.keys() & {"window", "mask_strategy_file_path", "max_attention_error"}:
+    guidance_is_off = _turns_guidance_off(sources)
+    for overrides in _without_overruled_timesteps(sources):
+        values = without_none(overrides)
+        dropped = _superseded(overrides, guidance_is_off)
+        dropped |= _outdated_layout(merged, values, drops_cfg_parallel="cfg_parallel" in dropped)
+        kept = {name: value for name, value in merged.items() if name not in dropped}
+        merged = kept | values
+        if any(name in values for name in IMPLY_STA):
             merged["attention"] = "sta"
     return merged
 
 
 def fixed_window(overrides: Overrides) -> Overrides:
-    """For benchmarks and plans, which have no real attention to choose windows from."""
+    """Replace `--window auto`, for benchmarks and plans: they have no real attention to choose windows from."""
     automatic = overrides.get("attention") == "sta" and overrides.get("window", "auto") == "auto"
     if not automatic or "mask_strategy_file_path" in overrides:
         return overrides

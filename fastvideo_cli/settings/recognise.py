@@ -22,7 +22,7 @@ SAMPLING_FILES = {"scheduler": "scheduler/scheduler_config.json", "guider": "gui
 
 class Recognition(NamedTuple):
     model: KnownModel | None = None
-    likely_presets: tuple[str, ...] = ()  # where the folder has known shapes, and no more can be told
+    likely_presets: tuple[str, ...] = ()  # if the shapes are known, but do not single out a model
 
 
 def _read_config(path: Path) -> Config:
@@ -34,42 +34,57 @@ def _read_config(path: Path) -> Config:
     return config if isinstance(config, dict) else {}
 
 
-def _fits(model: KnownModel, configs: Mapping[str, Config]) -> bool:
-    """Each value that we ship is the folder's. A switch that is off may be missing from an older config."""
-    return all(
-        config.get(key, False) == value
-        for part, config in configs.items()
-        for key, value in model["configs"].get(part, {}).items()
-    )
+def _read_configs(folder: Path, files: Mapping[str, str]) -> dict[str, Config]:
+    return {component: _read_config(folder / file) for component, file in files.items()}
 
 
-def _detail(model: KnownModel) -> int:
-    return sum(len(model["configs"].get(part, ())) for part in SHAPE_FILES)
+def _matches(model: KnownModel, configs: Mapping[str, Config]) -> bool:
+    """Whether `configs` has each value that we ship for `model`. An older config may lack a switch that is off."""
+    for component, config in configs.items():
+        shipped = model["configs"].get(component, {})
+        if any(config.get(key, False) != value for key, value in shipped.items()):
+            return False
+    return True
 
 
-def _by_configs(folder: Path, shapes: Mapping[str, Config], models: list[KnownModel]) -> Recognition:
-    fitting = [model for model in models if _fits(model, shapes)]
-    # A variant fits its base model too, as Wan 2.2's experts fit Wan 2.1. The more detailed entry is the right one.
-    most_detail = max(map(_detail, fitting), default=0)
-    alike = {model["preset"]: model for model in fitting if _detail(model) == most_detail}
-    sampling = {part: _read_config(folder / file) for part, file in SAMPLING_FILES.items()}
-    same = [model for model in alike.values() if _fits(model, sampling)]
-    return Recognition(same[0]) if len(same) == 1 else Recognition(likely_presets=tuple(alike))
+def _count_shape_keys(model: KnownModel) -> int:
+    return sum(len(model["configs"].get(component, ())) for component in SHAPE_FILES)
+
+
+def _by_configs(folder: Path, shape_configs: Mapping[str, Config], models: list[KnownModel]) -> Recognition:
+    matching = [model for model in models if _matches(model, shape_configs)]
+    # A variant matches its base model too, as Wan 2.2's experts match Wan 2.1. The more detailed entry is right.
+    most_keys = max(map(_count_shape_keys, matching), default=0)
+    by_preset = {model["preset"]: model for model in matching if _count_shape_keys(model) == most_keys}
+    sampling_configs = _read_configs(folder, SAMPLING_FILES)
+    exact = [model for model in by_preset.values() if _matches(model, sampling_configs)]
+    if len(exact) == 1:
+        return Recognition(exact[0])
+    return Recognition(likely_presets=tuple(by_preset))
+
+
+def _cached_hub_id(folder: Path) -> str | None:
+    """The Hub's cache keeps a model in `models--owner--name/snapshots/revision`."""
+    repository = folder.parent.parent.name.lower()
+    if folder.parent.name != "snapshots" or not repository.startswith("models--"):
+        return None
+    return repository.removeprefix("models--").replace("--", "/")
 
 
 def recognise(folder: Path, known: Mapping[str, KnownModel]) -> Recognition:
     """`known` is by lower-case Hub id."""
-    repository = folder.parent.parent.name.lower()
-    if folder.parent.name == "snapshots" and repository.startswith("models--"):
-        return Recognition(known.get(repository.removeprefix("models--").replace("--", "/")))
-    shapes = {part: _read_config(folder / file) for part, file in SHAPE_FILES.items()}
-    pipeline = shapes["model_index"].get("_class_name")
+    cached_id = _cached_hub_id(folder)
+    if cached_id is not None:
+        return Recognition(known.get(cached_id))
+    shape_configs = _read_configs(folder, SHAPE_FILES)
+    pipeline = shape_configs["model_index"].get("_class_name")
     candidates = {
         hub_id: model
         for hub_id, model in known.items()
         if "configs" in model and model["configs"]["model_index"]["_class_name"] == pipeline
     }
     for hub_id, model in candidates.items():
-        if folder.name.lower() == hub_id.partition("/")[2]:
+        _, _, model_name = hub_id.partition("/")
+        if folder.name.lower() == model_name:
             return Recognition(model)
-    return _by_configs(folder, shapes, list(candidates.values()))
+    return _by_configs(folder, shape_configs, list(candidates.values()))

@@ -10,57 +10,60 @@ from fastvideo_cli.settings.values import (
     ComponentDtype,
     Count,
     FilePath,
+    Integer,
     JobsPath,
-    Model,
+    ModelSource,
     Number,
     Numbers,
-    Place,
-    Places,
+    PathOrName,
+    PathsOrNames,
     Precision,
     Steps,
     Template,
     Text,
     Timesteps,
     Triple,
-    Whole,
     Window,
 )
 
-# What a setting touches, beside the video that it is given for:
+# The traits that a setting may have:
 LOAD = "load"  # it is fixed once the model is loaded
 INCIDENTAL = "incidental"  # the video does not depend on it, so a record does not bring it back
 REPEATS = "repeats"  # its flag may be given several times
 
 
-def setting(default: Any, metavar: str, text: str, *traits: str, **limits: Any) -> Any:
+def setting(default: Any, metavar: str, description: str, *traits: str, **limits: Any) -> Any:
     """`...` as the default means that the model or the user supplies one."""
-    return Field(default, description=text, json_schema_extra={"metavar": metavar, "traits": list(traits)}, **limits)
+    metadata: dict[str, Any] = {"metavar": metavar, "traits": list(traits)}
+    return Field(default, description=description, json_schema_extra=metadata, **limits)
 
 
-class Group(BaseModel):
+class SettingsGroup(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
 
 
-class Input(Group):
-    model_path: Model = setting(..., "ID_OR_FOLDER", "A Hub id, a diffusers folder, or demo.", LOAD)
+class Input(SettingsGroup):
+    model_path: ModelSource = setting(..., "ID_OR_FOLDER", "A Hub id, a diffusers folder, or demo.", LOAD)
     prompt: Text | None = setting(None, "TEXT", "What the video shows.")
     negative_prompt: Text | None = setting(None, "TEXT", "What guidance steers away from.")
     max_sequence_length: Count = setting(..., "N", "Tokens of the prompt that the model reads.", le=8192)
-    image_path: Place | None = setting(None, "FILE_OR_URL", "The first frame: JPEG, PNG or WebP, from a path or https.")
-    last_image_path: Place | None = setting(None, "FILE_OR_URL", "The last frame, where the model uses one.")
+    image_path: PathOrName | None = setting(
+        None, "FILE_OR_URL", "The first frame: JPEG, PNG or WebP, from a path or https."
+    )
+    last_image_path: PathOrName | None = setting(None, "FILE_OR_URL", "The last frame, where the model uses one.")
 
 
-class Weights(Group):
-    lora_path: Places | None = setting(
+class Weights(SettingsGroup):
+    lora_path: PathsOrNames | None = setting(
         None, "FILE", "A LoRA: a path, or owner/repo/file on the Hub. Repeatable.", LOAD, REPEATS
     )
     lora_scale: Numbers | None = setting(None, "X", "Its strength, once per LoRA. Default: 1.", LOAD, REPEATS)
-    lora_path_2: Places | None = setting(None, "FILE", "A LoRA for the second expert. Repeatable.", LOAD, REPEATS)
+    lora_path_2: PathsOrNames | None = setting(None, "FILE", "A LoRA for the second expert. Repeatable.", LOAD, REPEATS)
     lora_scale_2: Numbers | None = setting(None, "X", "Its strength, once per LoRA.", LOAD, REPEATS)
-    transformer_path: Place | None = setting(
+    transformer_path: PathOrName | None = setting(
         None, "FILE", "One safetensors or GGUF file, in place of the model's.", LOAD
     )
-    transformer_path_2: Place | None = setting(None, "FILE", "The same for the second expert.", LOAD)
+    transformer_path_2: PathOrName | None = setting(None, "FILE", "The same for the second expert.", LOAD)
     weight_dtype: Annotated[Literal["auto", "fp8"], Choice] = setting(
         "auto", "auto|fp8", "fp8 stores the blocks in 8 bits.", LOAD
     )
@@ -69,7 +72,7 @@ class Weights(Group):
     )
 
 
-class Sampling(Group):
+class Sampling(SettingsGroup):
     height: Count = setting(..., "PIXELS", "Adjusted to the model's rule, with a notice.", le=8192)
     width: Count = setting(..., "PIXELS", "Adjusted likewise.", le=8192)
     num_frames: Count = setting(..., "N", "Adjusted likewise.", le=4097)
@@ -92,14 +95,14 @@ class Sampling(Group):
     )
     decode_timestep: Number = setting(0.0, "X", "The noise level that the VAE is told (LTX-Video 0.9.1+).", ge=0, le=1)
     decode_noise_scale: Number = setting(0.0, "X", "The share of noise mixed in before that VAE decodes.", ge=0, le=1)
-    seed: Whole = setting(1024, "N", "-1 draws one. Default: 1024.", ge=-1, lt=2**63)
+    seed: Integer = setting(1024, "N", "-1 draws one. Default: 1024.", ge=-1, lt=2**63)
 
     @property
     def guided(self) -> bool:
         return self.guidance_scale > 1
 
 
-class Attention(Group):
+class Attention(SettingsGroup):
     attention: Annotated[Literal["dense", "sta"], Choice] = setting(
         "dense", "dense|sta", "Exact attention, or sliding tiles (approximate)."
     )
@@ -123,7 +126,7 @@ class Attention(Group):
     )
 
 
-class Parallel(Group):
+class Parallel(SettingsGroup):
     num_gpus: Count = setting(1, "N", "Ranks: GPUs, or processes on a CPU.", LOAD, INCIDENTAL, le=4096)
     sp_size: Count = setting(1, "N", "Ranks that share one sequence: Ulysses × ring.", LOAD, INCIDENTAL, le=4096)
     ring_degree: Count = setting(1, "N", "Ring members within --sp-size.", LOAD, INCIDENTAL, le=4096)
@@ -145,7 +148,7 @@ class Parallel(Group):
         return self.warmup_steps or 4
 
 
-class Machine(Group):
+class Machine(SettingsGroup):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)$"), Choice] = setting(
         "auto", "auto|cpu|cuda[:N]", "auto takes a GPU where there is one.", LOAD, INCIDENTAL
     )
@@ -162,12 +165,12 @@ class Machine(Group):
     compile: bool = setting(False, "", "Compile the transformer's block, once for all layers.", LOAD, INCIDENTAL)
 
 
-class Output(Group):
+class Output(SettingsGroup):
     output_path: FilePath = setting(
         "outputs/", "FILE_OR_FOLDER", "An .mp4 file or a folder. Default: outputs/.", INCIDENTAL, validate_default=True
     )
     fps: Count = setting(..., "N", "Frames per second.", le=1000)
-    crf: Whole = setting(18, "N", "H.264 quality, from 1 (best) to 51. Default: 18.", ge=1, le=51)
+    crf: Integer = setting(18, "N", "H.264 quality, from 1 (best) to 51. Default: 18.", ge=1, le=51)
     save_latents: FilePath | None = setting(None, "FILE", "Also write the latents, as safetensors.", INCIDENTAL)
     save_strategy: FilePath | None = setting(None, "FILE", "Also write the windows that the run used.", INCIDENTAL)
     overwrite: bool = setting(False, "", "Replace files that exist.", INCIDENTAL)
@@ -176,7 +179,7 @@ class Output(Group):
     )
 
 
-class Batch(Group):
+class Batch(SettingsGroup):
     prompt_txt: FilePath | None = setting(None, "FILE", "A video for each line.", INCIDENTAL)
     jobs: JobsPath | None = setting(None, "FILE|-", "JSON Lines, with one video's settings in each row.", INCIDENTAL)
     num_videos_per_prompt: Count = setting(1, "N", "With the seed, and those after it.", INCIDENTAL, le=100_000)
@@ -200,14 +203,19 @@ GROUPS = (Input, Weights, Sampling, Attention, Parallel, Machine, Output, Batch)
 
 
 def extra(name: str) -> Any:
+    """The `metavar` and `traits` that a setting was declared with."""
     return Settings.model_fields[name].json_schema_extra
 
 
 @cache
 def having(trait: str) -> frozenset[str]:
+    """The names of the settings that have `trait`."""
     return frozenset(name for name in Settings.model_fields if trait in extra(name)["traits"])
 
 
 def incidental(kv_exchange: object) -> set[str]:
-    """With old keys, the ring's size shapes the video too."""
-    return set(having(INCIDENTAL)) - ({"ring_degree"} if kv_exchange in ("stale", "frozen") else set())
+    """The names of the settings that the video does not depend on. With stale KV, it depends on the ring's size."""
+    names = set(having(INCIDENTAL))
+    if kv_exchange in ("stale", "frozen"):
+        names.remove("ring_degree")
+    return names

@@ -1,4 +1,4 @@
-"""Where layers come from: presets, config files and records."""
+"""Where overrides come from: presets, config files and records."""
 
 import os
 from collections.abc import Sequence
@@ -24,12 +24,13 @@ NO_PRESET = "none"  # as a config, it keeps the model from getting its own prese
 
 
 def preset_files() -> dict[str, Path]:
-    return dict(sorted((path.stem, path) for path in (CONFIGS / "presets").glob("*.yaml")))
+    by_name = {path.stem: path for path in (CONFIGS / "presets").glob("*.yaml")}
+    return dict(sorted(by_name.items()))
 
 
 @cache
 def known_models() -> dict[str, dict[str, Any]]:
-    """By lower-case id: the model's exact preset, and the configs of its parts."""
+    """By lower-case id: the model's exact preset, and the configs of its components."""
     models = yaml.safe_load((CONFIGS / "models.yaml").read_bytes())
     return {name.lower(): model for name, model in models.items()}
 
@@ -42,34 +43,42 @@ def _record_settings(record: dict[str, Any], path: Path) -> Pairs:
         )
     if not isinstance(record.get("settings"), Pairs):
         raise InputError(f"{path} has a format_version, as a record does, but no settings.")
-    ignored = incidental(next((pair.value for pair in record["settings"] if pair.key == "kv_exchange"), None))
-    return Pairs(pair for pair in record["settings"] if pair.key not in ignored)
+    settings = record["settings"]
+    kv_exchange = next((pair.value for pair in settings if pair.key == "kv_exchange"), None)
+    ignored = incidental(kv_exchange)
+    return Pairs(pair for pair in settings if pair.key not in ignored)
 
 
-def _later_settings(recorded: Overrides) -> Overrides:
-    """The settings that a record is too old to hold. Their declared defaults do what its release did."""
-    known = recorded.keys() | incidental(None)
+def _defaults_of_newer_settings(recorded: Overrides) -> Overrides:
+    """For the settings that a record is too old to hold. Their declared defaults do what its release did."""
+    known = recorded.keys() | incidental(kv_exchange=None)
     fields = Settings.model_fields
     return {name: field.default for name, field in fields.items() if name not in known and not field.is_required()}
 
 
+def _read_record(record: dict[str, Any], path: Path) -> Overrides:
+    """The settings that make a recorded video again."""
+    recorded = read_overrides(pair.entry(path) for pair in _record_settings(record, path))
+    fingerprints = record.get("fingerprints")
+    recorded_inputs = fingerprints.to_dict() if isinstance(fingerprints, Pairs) else {}
+    return _defaults_of_newer_settings(recorded) | recorded | {"recorded_inputs": recorded_inputs}
+
+
 def read_config(path: Path) -> Overrides:
     tree = read_tree(path)
-    if "format_version" not in (top := {pair.key: pair.value for pair in tree}):
-        return read_overrides(translate((pair.entry(path) for pair in tree), str(path)))
-    inputs = (
-        {pair.key: pair.value for pair in top["fingerprints"]} if isinstance(top.get("fingerprints"), Pairs) else {}
-    )
-    recorded = read_overrides(pair.entry(path) for pair in _record_settings(top, path))
-    return _later_settings(recorded) | recorded | {"recorded_inputs": inputs}
+    top_level = tree.to_dict()
+    if "format_version" in top_level:
+        return _read_record(top_level, path)
+    entries = (pair.entry(path) for pair in tree)
+    return read_overrides(translate(entries, str(path)))
 
 
 def _read_preset(path: Path) -> Overrides:
     """A preset's size is a default, which an image may reshape."""
-    layer = read_config(path)
-    if "height" not in layer:
-        return layer
-    return layer | {"preset_size": (layer["height"], layer["width"]), "height": None, "width": None}
+    preset = read_config(path)
+    if "height" not in preset:
+        return preset
+    return preset | {"preset_size": (preset["height"], preset["width"]), "height": None, "width": None}
 
 
 def _model_preset(model: KnownModel | None) -> Overrides:
@@ -80,11 +89,15 @@ def _model_preset(model: KnownModel | None) -> Overrides:
 
 
 def read_source(name: str | os.PathLike) -> Overrides:
-    presets, path = preset_files(), Path(os.path.expanduser(name))
-    if preset := presets.get(str(name).lower().replace("_", "-")):
-        layer = _read_preset(preset)
-        model = known_models().get(layer.get("model_path", "").lower())
-        return layer | merge(_model_preset(model), layer)
+    """One `--config`: a preset's name, or the path of a config or a record."""
+    presets = preset_files()
+    preset_file = presets.get(str(name).lower().replace("_", "-"))
+    if preset_file:
+        preset = _read_preset(preset_file)
+        model = known_models().get(preset.get("model_path", "").lower())
+        # `merge` removes the preset's None values, which must still reset earlier configs.
+        return preset | merge(_model_preset(model), preset)
+    path = Path(os.path.expanduser(name))
     if not path.suffix.lower().endswith((".yaml", ".yml", ".json")) and not os.path.exists(path):
         nearest = get_close_matches(str(name).lower(), presets, n=1, cutoff=0)[0]
         raise InputError(
@@ -93,44 +106,49 @@ def read_source(name: str | os.PathLike) -> Overrides:
     return read_config(path)
 
 
-def _with_model_preset(layers: list[Overrides]) -> Overrides:
-    """The layers, merged over the preset of the model that they name."""
-    chosen = merge(*layers)
-    source = chosen.get("model_path", "")
-    model: KnownModel | None = known_models().get(source.lower())
-    is_folder = os.path.isabs(source)
+def _merge_over_model_preset(sources: list[Overrides]) -> Overrides:
+    """Merge `sources` over the preset of the model that they name."""
+    without_preset = merge(*sources)
+    model_path = without_preset.get("model_path", "")
+    model: KnownModel | None = known_models().get(model_path.lower())
+    is_folder = os.path.isabs(model_path)
     if is_folder:
-        model, likely_presets = recognise(Path(source), known_models())
-        if likely_presets and "preset_size" not in chosen:
+        model, likely_presets = recognise(Path(model_path), known_models())
+        if likely_presets and "preset_size" not in without_preset:
             options = " or ".join(f"--config {name}" for name in likely_presets)
-            notice(f"{source} gets no preset, but has the shapes of a model with one. To use that, add {options}.")
-    merged = merge(_model_preset(model), *layers)
-    if model and (is_folder or model.get("new_preset")) and merged != chosen:
+            notice(f"{model_path} gets no preset, but has the shapes of a model with one. To use that, add {options}.")
+    merged = merge(_model_preset(model), *sources)
+    if model and (is_folder or model.get("new_preset")) and merged != without_preset:
         notice(
-            f"{source} now gets the preset {model['preset']}. For the earlier result, from the checkpoint's own "
+            f"{model_path} now gets the preset {model['preset']}. For the earlier result, from the checkpoint's own "
             f"defaults, add --config {NO_PRESET}."
         )
     return merged
 
 
-def _announce_corrections(merged: Overrides, layers: list[Overrides]) -> None:
-    """Those of a preset's corrected values that no file or flag overrules."""
-    overruled = {name for layer in layers if "former_defaults" not in layer for name in layer}
+def _announce_corrections(merged: Overrides, sources: list[Overrides]) -> None:
+    """Give notice of a preset's values that changed since the first release, unless a file or flag overrules them."""
+    overruled: set[str] = set()
+    for overrides in sources:
+        if "former_defaults" not in overrides:
+            overruled.update(overrides)
     former = {
         name: value
         for name, value in merged.get("former_defaults", {}).items()
         if name in merged and name not in overruled
     }
     if former:
-        notice(correction({name: merged[name] for name in former}, former))
+        current = {name: merged[name] for name in former}
+        notice(correction(current, former))
 
 
 def gather(configs: str | os.PathLike | Sequence[str | os.PathLike], overrides: Overrides) -> Overrides:
-    """A known model's preset < each config in turn < what was given directly. A record needs no preset."""
+    """Merge a known model's preset, then each config in turn, then `overrides`. A record needs no preset."""
     names = [configs] if isinstance(configs, str | os.PathLike) else list(configs)
-    sources = [name for name in names if str(name).lower() != NO_PRESET]
-    layers = [*map(read_source, sources), overrides]
-    has_record = any("recorded_inputs" in layer for layer in layers)
-    merged = merge(*layers) if has_record or sources != names else _with_model_preset(layers)
-    _announce_corrections(merged, layers)
+    declines_preset = any(str(name).lower() == NO_PRESET for name in names)
+    sources = [read_source(name) for name in names if str(name).lower() != NO_PRESET]
+    sources.append(overrides)
+    has_record = any("recorded_inputs" in source for source in sources)
+    merged = merge(*sources) if has_record or declines_preset else _merge_over_model_preset(sources)
+    _announce_corrections(merged, sources)
     return merged

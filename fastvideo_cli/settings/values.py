@@ -1,99 +1,130 @@
-"""The types of settings. Each reads a value the way people type it, from a flag, a file or Python."""
+"""The types of settings. Each reads a value the way people type it, from a flag, a file or Python.
+
+A validator that returns a value of another type unchanged leaves it for pydantic to refuse.
+"""
 
 import os
 import re
 from itertools import pairwise
 from pathlib import Path
 from string import Formatter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 
-def _not_a_switch(value: Any) -> Any:
+def _not_a_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("needs a number, not true or false")
     return value
 
 
-def _choice(value: Any) -> Any:
-    return value.strip().lower().replace("_", "-") if isinstance(value, str) else value
+def _normalise(text: str) -> str:
+    return text.strip().lower().replace("_", "-")
 
 
-def _text(value: Any) -> Any:
+def _choice(value: object) -> object:
+    return _normalise(value) if isinstance(value, str) else value
+
+
+def _text(value: object) -> object:
+    # Python turns the undecodable bytes of an argument into lone surrogates.
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise ValueError("holds bytes that are not valid text")
     return value
 
 
-def _path(value: Any) -> Any:
+def _absolute(value: str | os.PathLike) -> str:
+    path = os.fspath(value)
+    _text(path)
+    if not path.strip() or "\0" in path:
+        raise ValueError("needs a path")
+    # A trailing separator is kept: it is how a folder that does not exist yet is told from a file.
+    trailing = os.sep if path.endswith(("/", os.sep)) else ""
+    return os.path.abspath(os.path.expanduser(path)) + trailing
+
+
+def _path(value: object) -> object:
+    return _absolute(value) if isinstance(value, str | os.PathLike) else value
+
+
+def _path_or_stdin(value: object) -> object:
+    return value if value == "-" else _path(value)
+
+
+def _path_or_name(value: object) -> object:
+    """A path if it looks like one or exists; otherwise a Hub id or a URL."""
     if not isinstance(value, str | os.PathLike):
         return value
-    given = _text(os.fspath(value))
-    if not given.strip() or "\0" in given:
-        raise ValueError("needs a path")
-    # A closing separator is kept: it is how a folder that does not exist yet is told from a file.
-    return os.path.abspath(os.path.expanduser(given)) + (os.sep if given.endswith(("/", os.sep)) else "")
-
-
-def _place(value: Any) -> Any:
-    """A path where one exists; otherwise a name to look up elsewhere."""
     if isinstance(value, str) and not value.startswith(("/", ".", "~")) and not os.path.exists(value):
         return value.strip()
-    return str(Path(_path(value))) if isinstance(value, str | os.PathLike) else value
+    return str(Path(_absolute(value)))
 
 
-def _model(value: Any) -> Any:
-    return value if value == "demo" else _place(value)
+def _model_source(value: object) -> object:
+    return value if value == "demo" else _path_or_name(value)
 
 
-def split_numbers(value: Any) -> Any:
-    return re.split(r"\s*[,x×]\s*|\s+", value.lower().strip().strip("()[] ")) if isinstance(value, str) else value
+def _split_numbers(value: object) -> object:
+    """Takes `3,3,3`, `3x3x3`, `3 3 3` and `(3, 3, 3)` alike."""
+    if not isinstance(value, str):
+        return value
+    without_brackets = value.lower().strip().strip("()[] ")
+    return re.split(r"\s*[,x×]\s*|\s+", without_brackets)
 
 
-def _triple(value: Any) -> tuple[int, ...]:
-    parts = split_numbers(value)
-    numbers = [str(part).strip() for part in parts] if isinstance(parts, list | tuple) else []
+def _triple(value: object) -> tuple[int, ...]:
+    items = _split_numbers(value)
+    numbers = [str(item).strip() for item in items] if isinstance(items, list | tuple) else []
     if len(numbers) != 3 or not all(re.fullmatch(r"0*[1-9][0-9]{0,5}", number) for number in numbers):
         raise ValueError("needs three whole numbers above 0, for time, height and width, like 3,3,3")
     return tuple(map(int, numbers))
 
 
-def _window(value: Any) -> Any:
-    return "auto" if isinstance(value, str) and _choice(value) == "auto" else _triple(value)
+def _window(value: object) -> tuple[int, ...] | str:
+    return "auto" if isinstance(value, str) and _normalise(value) == "auto" else _triple(value)
 
 
-def _several(value: Any) -> Any:
+def _one_or_more(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _falling(values: tuple[float, ...]) -> tuple[float, ...]:
-    if not 0 < len(values) <= 1000 or values[0] > 1000 or any(a <= b for a, b in pairwise((*values, 0))):
+def _timesteps(values: tuple[float, ...]) -> tuple[float, ...]:
+    in_range = 0 < len(values) <= 1000 and values[0] <= 1000 and values[-1] > 0
+    falling = all(earlier > later for earlier, later in pairwise(values))
+    if not (in_range and falling):
         raise ValueError("needs falling numbers from at most 1000 to above 0, like 1000,750,500,250")
     return values
 
 
+def _is_template_field(name: str, format_spec: str) -> bool:
+    if name in ("seed", "index"):
+        return re.fullmatch(r"(0?[0-9]{1,2})?d?", format_spec) is not None
+    return name == "prompt" and not format_spec
+
+
 def _template(value: str) -> str:
-    for _, name, spec, conversion in Formatter().parse(value):
-        padded = name in ("seed", "index") and re.fullmatch(r"(0?[0-9]{1,2})?d?", spec or "")
-        if name is not None and (conversion or not (padded or (name == "prompt" and not spec))):
+    for _, name, format_spec, conversion in Formatter().parse(value):
+        if name is None:  # text after the last field
+            continue
+        if conversion or not _is_template_field(name, format_spec or ""):
             raise ValueError("may hold only {prompt}, {seed} and {index}, the numbers perhaps padded like {index:03}")
     if not value.strip() or os.path.isabs(value) or "\0" in value:
         raise ValueError("needs a name within --output-path, like {prompt}-{index}.mp4")
     return value
 
 
-def _steps(value: Any) -> int | str:
+def _steps(value: object) -> int | str:
     text = str(value).replace(" ", "")
     if re.fullmatch(r"[0-9]{1,6}", text):
         return int(text)
-    if re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,6})?%", text) and float(text[:-1]) <= 100:
+    if re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,6})?%", text) and float(text.removesuffix("%")) <= 100:
         return text
     raise ValueError("needs a number of steps like 12, or a share of up to 100% like 24%")
 
 
-def _dtype(value: Any) -> Any:
-    name = _choice(str(value)).removeprefix("torch.")
+def _dtype(value: object) -> str:
+    name = _normalise(str(value)).removeprefix("torch.")
     return {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}.get(name, name)
 
 
@@ -106,18 +137,18 @@ def _finite(value: float) -> float:
 Choice = BeforeValidator(_choice)
 Precision = BeforeValidator(_dtype)
 ComponentDtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Precision]
-Whole = Annotated[int, BeforeValidator(_not_a_switch)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_switch)]
-Number = Annotated[float, BeforeValidator(_not_a_switch), AfterValidator(_finite)]
+Integer = Annotated[int, BeforeValidator(_not_a_bool)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
+Number = Annotated[float, BeforeValidator(_not_a_bool), AfterValidator(_finite)]
 Text = Annotated[str, Field(max_length=100_000), BeforeValidator(_text)]
 FilePath = Annotated[str, BeforeValidator(_path)]
-Place = Annotated[str, Field(min_length=1), BeforeValidator(_place)]
-Model = Annotated[str, Field(min_length=1), BeforeValidator(_model)]
+PathOrName = Annotated[str, Field(min_length=1), BeforeValidator(_path_or_name)]
+ModelSource = Annotated[str, Field(min_length=1), BeforeValidator(_model_source)]
 Triple = Annotated[tuple[int, int, int], BeforeValidator(_triple)]
 Steps = Annotated[int | str, BeforeValidator(_steps)]
 Window = Annotated[tuple[int, int, int] | Literal["auto"], BeforeValidator(_window)]
-Places = Annotated[tuple[Place, ...], BeforeValidator(_several)]
-Numbers = Annotated[tuple[Number, ...], BeforeValidator(_several)]
-Timesteps = Annotated[tuple[Number, ...], BeforeValidator(split_numbers), AfterValidator(_falling)]
-JobsPath = Annotated[str, BeforeValidator(lambda value: value if value == "-" else _path(value))]
+PathsOrNames = Annotated[tuple[PathOrName, ...], BeforeValidator(_one_or_more)]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(_one_or_more)]
+Timesteps = Annotated[tuple[Number, ...], BeforeValidator(_split_numbers), AfterValidator(_timesteps)]
+JobsPath = Annotated[str, BeforeValidator(_path_or_stdin)]
 Template = Annotated[Text, AfterValidator(_template)]
