@@ -1,8 +1,8 @@
 """Build a transformer one block at a time, so that neither host nor device holds more than it will keep."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,11 @@ from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight, to_fp8
 from fastvideo_cli.weights.products import FORMATS
 from fastvideo_cli.weights.quantized import quantize_linear
 
-PROJECTIONS = ("to_q", "to_k", "to_v")
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from diffusers.models.attention_processor import Attention
+
+QKV_PROJECTIONS = ("to_q", "to_k", "to_v")
 
 
 @dataclass(frozen=True)
@@ -27,96 +31,146 @@ class WeightSpec:
 
     config: Mapping[str, Any]
     weights: Weights
-    changes: Mapping[str, list[LoraDelta]] = field(default_factory=dict)
+    lora_deltas: Mapping[str, list[LoraDelta]] = field(default_factory=dict)  # by the name of the model's tensor
 
 
-def empty_model(config: Mapping[str, Any]) -> Any:
+def empty_model(config: Mapping[str, Any]) -> "ModelMixin":
     """Parameters on the meta device; buffers, which a checkpoint may not hold, on the CPU."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        return (
-            component_class("diffusers", config["_class_name"]).from_config(dict(config)).eval().requires_grad_(False)
-        )
+        model_class = component_class("diffusers", config["_class_name"])
+        model = model_class.from_config(dict(config))
+    return model.eval().requires_grad_(False)
 
 
-def check_shapes(wanted: Mapping[str, torch.Size], weights: Weights) -> None:
+def check_shapes(expected: Mapping[str, torch.Size], weights: Weights) -> None:
     stored = weights.open()
-    if missing := sorted(wanted.keys() - stored.keys()):
+    missing = sorted(expected.keys() - stored.keys())
+    if missing:
         raise InputError(
             f"The weights in {weights.source} lack {len(missing)} tensor(s) of this model, such as {missing[0]}."
         )
-    for name, shape in wanted.items():
+    for name, shape in expected.items():
         if stored[name].shape != shape:
             raise InputError(
                 f"In {weights.source}, {name} is {list(stored[name].shape)}, but this model needs {list(shape)}."
             )
 
 
-def _merged(
-    stored: Tensor | QuantizedWeight, changes: list[LoraDelta], dtype: torch.dtype, device: torch.device
+def _load_tensor(
+    stored: Tensor | QuantizedWeight, deltas: Sequence[LoraDelta], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    wide = torch.float32 if changes else dtype
-    value = (
-        stored.to(device).unpack(wide) if isinstance(stored, QuantizedWeight) else stored.to(device, wide, copy=True)
-    )
-    for change in changes:
-        change.add_to(value)
-    return value.to(dtype)
+    """A plain tensor with the LoRA deltas merged in. They are summed in fp32, so the result is rounded once."""
+    merge_dtype = torch.float32 if deltas else dtype
+    if isinstance(stored, QuantizedWeight):
+        tensor = stored.to(device).unpack(merge_dtype)
+    else:
+        tensor = stored.to(device, merge_dtype, copy=True)
+    for delta in deltas:
+        delta.add_to(tensor)
+    return tensor.to(dtype)
+
+
+def _load_packed_linear(
+    weight: QuantizedWeight, bias: Tensor | None, deltas: Sequence[LoraDelta], dtype: torch.dtype, device: torch.device
+) -> PackedLinear:
+    """Several LoRAs become one, by concatenating their factors along the rank."""
+    if not deltas:
+        return PackedLinear(weight.to(device), bias)
+    factors = [delta.factors(device, dtype) for delta in deltas]
+    ups, downs = zip(*factors)
+    return PackedLinear(weight.to(device), bias, down=torch.cat(downs), up=torch.cat(ups, dim=1))
 
 
 def fill(
-    model: Any, names: list[str], spec: WeightSpec, dtype: torch.dtype, device: torch.device, pack: bool = False
+    model: "ModelMixin",
+    names: list[str],
+    spec: WeightSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    keep_quantized: bool = False,
 ) -> None:
-    """With `pack`, linear layers that are stored packed stay so."""
-    stored, precise = spec.weights.open(), set(model._keep_in_fp32_modules or ())
-    for name in sorted(names):  # a layer's bias comes before its weight
-        owner, _, leaf = name.rpartition(".")
-        module, value, changes = model.get_submodule(owner), stored[name], spec.changes.get(name, [])
-        if pack and isinstance(value, QuantizedWeight) and isinstance(module, nn.Linear):
-            ups, downs = zip(*(change.factors(device, dtype) for change in changes)) if changes else ((), ())
-            adapter = (torch.cat(downs), torch.cat(ups, dim=1)) if changes else ()
-            model.set_submodule(owner, PackedLinear(value.to(device), module.bias, *adapter))
-        else:
-            value = _merged(value, changes, torch.float32 if precise & set(name.split(".")) else dtype, device)
-            setattr(module, leaf, nn.Parameter(value, False) if leaf in module._parameters else value)
+    """Load the named tensors into an empty model.
+
+    With `keep_quantized`, a linear layer whose stored weight is quantized becomes a `PackedLinear`.
+    """
+    state_dict = spec.weights.open()
+    fp32_modules = set(model._keep_in_fp32_modules or ())
+    for name in sorted(names):  # a layer's bias comes before its weight, so a PackedLinear can take it over
+        module_name, _, attribute = name.rpartition(".")
+        module = model.get_submodule(module_name)
+        stored = state_dict[name]
+        deltas = spec.lora_deltas.get(name, [])
+        if keep_quantized and isinstance(stored, QuantizedWeight) and isinstance(module, nn.Linear):
+            model.set_submodule(module_name, _load_packed_linear(stored, module.bias, deltas, dtype, device))
+            continue
+        needs_fp32 = any(segment in fp32_modules for segment in name.split("."))
+        tensor = _load_tensor(stored, deltas, torch.float32 if needs_fp32 else dtype, device)
+        if isinstance(getattr(module, attribute), nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(module, attribute, tensor)
 
 
-def fuse_projections(attn: Any) -> None:
+def fuse_projections(attn: "Attention") -> None:
     """One matrix product for q, k and v. diffusers' own fusing keeps the three originals beside it."""
-    layers = [getattr(attn, name) for name in PROJECTIONS]
+    layers = [getattr(attn, name) for name in QKV_PROJECTIONS]
     if any(type(layer) is not nn.Linear for layer in layers):
         return
-    biased = layers[0].bias is not None
-    attn.to_qkv = nn.Linear(layers[0].in_features, sum(layer.out_features for layer in layers), biased, device="meta")
-    for name in ("weight", "bias") if biased else ("weight",):
-        setattr(attn.to_qkv, name, nn.Parameter(torch.cat([getattr(layer, name) for layer in layers]), False))
-    for name in PROJECTIONS:
+    has_bias = layers[0].bias is not None
+    out_features = sum(layer.out_features for layer in layers)
+    fused = nn.Linear(layers[0].in_features, out_features, bias=has_bias, device="meta")
+    fused.weight = nn.Parameter(torch.cat([layer.weight for layer in layers]), requires_grad=False)
+    if has_bias:
+        fused.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]), requires_grad=False)
+    attn.to_qkv = fused
+    for name in QKV_PROJECTIONS:
         delattr(attn, name)
 
 
+def _modulates_norm(layer_name: str) -> bool:
+    """Such layers keep their precision, as in diffusers."""
+    return "norm" in layer_name
+
+
 def takes_fp8(name: str, layer: nn.Module) -> bool:
-    """The layers that modulate a norm keep their precision, as in diffusers."""
-    return isinstance(layer, nn.Linear) and "norm" not in name
+    """Whether `--weight-dtype fp8` applies to this layer of a block."""
+    return isinstance(layer, nn.Linear) and not _modulates_norm(name)
 
 
-def cast_to_fp8(block: nn.Module) -> None:
-    for name in [name for name, layer in block.named_modules() if takes_fp8(name, layer)]:
-        layer: Any = block.get_submodule(name)
+def _store_in_fp8(block: nn.Module) -> None:
+    # Only the names are listed, so that each original is freed as soon as it is replaced.
+    names = [name for name, layer in block.named_modules() if takes_fp8(name, layer)]
+    for name in names:
+        layer = cast(nn.Linear, block.get_submodule(name))
         block.set_submodule(name, PackedLinear(to_fp8(layer.weight), layer.bias))
 
 
-def quantize_products(block: nn.Module, dtype: torch.dtype) -> None:
+def _quantize_linears(block: nn.Module, dtype: torch.dtype) -> None:
     for name, layer in list(block.named_modules()):
-        if isinstance(layer, nn.Linear | PackedLinear) and "norm" not in name:
+        if isinstance(layer, nn.Linear | PackedLinear) and not _modulates_norm(name):
             block.set_submodule(name, quantize_linear(layer, dtype))
 
 
-def shard(module: nn.Module, mesh: Mesh) -> None:
-    """Frozen tensors of several types are gathered together, as bytes."""
+def _shard(module: nn.Module, mesh: Mesh) -> None:
+    """FSDP. It gathers frozen tensors of several dtypes together, as bytes."""
     from torch.distributed.fsdp import fully_shard
 
     fully_shard(module, mesh=mesh.weights, reshard_after_forward=True)
+
+
+def _move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+
+
+def _fuse_and_quantize(block: nn.Module, family: Family, settings: Settings) -> None:
+    fuse_projections(getattr(block, family.self_attention))
+    if settings.linear_precision != "exact":
+        _quantize_linears(block, FORMATS[settings.linear_precision])
+    if settings.weight_dtype == "fp8":
+        _store_in_fp8(block)
 
 
 def build_transformer(
@@ -126,35 +180,25 @@ def build_transformer(
     mesh: Mesh,
     storage_device: torch.device,
     store: Callable[[nn.Module], object] = nn.Module.cpu,
-) -> Any:
-    """`storage_device` is where the weights rest: the rank's device, or the CPU, to which `store` then moves each block."""
-    model, dtype = empty_model(spec.config), DTYPES[settings.dtype]
+) -> "ModelMixin":
+    """The weights are kept on `storage_device`: the rank's device, or the CPU, to which `store` moves each block."""
+    model = empty_model(spec.config)
+    dtype = DTYPES[settings.dtype]
     names = list(model.state_dict())
-    fill(model, [name for name in names if name.split(".")[0] not in family.block_lists], spec, dtype, storage_device)
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(storage_device))
-    for blocks in family.block_lists:
-        for number, block in enumerate(getattr(model, blocks)):
-            # Each block is prepared on the device, which is faster at it, whatever its home.
-            fill(
-                model,
-                [name for name in names if name.startswith(f"{blocks}.{number}.")],
-                spec,
-                dtype,
-                mesh.device,
-                True,
-            )
-            fuse_projections(getattr(block, family.self_attention))
-            if settings.linear_precision != "exact":
-                quantize_products(block, FORMATS[settings.linear_precision])
-            if settings.weight_dtype == "fp8":
-                cast_to_fp8(block)
+    outside_blocks = [name for name in names if name.split(".")[0] not in family.block_lists]
+    fill(model, outside_blocks, spec, dtype, storage_device)
+    _move_buffers(model, storage_device)
+    for block_list in family.block_lists:
+        for index, block in enumerate(getattr(model, block_list)):
+            in_block = [name for name in names if name.startswith(f"{block_list}.{index}.")]
+            # Merging and quantizing are faster on the rank's device, wherever the block is stored afterwards.
+            fill(model, in_block, spec, dtype, mesh.device, keep_quantized=True)
+            _fuse_and_quantize(block, family, settings)
             if settings.shard_weights:
-                shard(block, mesh)
+                _shard(block, mesh)
             elif storage_device != mesh.device:
                 store(block)
             return_freed_host_memory()
     if settings.shard_weights:
-        shard(model, mesh)
+        _shard(model, mesh)
     return model

@@ -4,36 +4,41 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes, hub_error, read_json
-from fastvideo_cli.weights.hub import WEIGHT_STEMS, fetch_model
+from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes, hub_error
+from fastvideo_cli.weights.hub import WEIGHT_STEMS, fetch_model, shard_names
 from fastvideo_cli.weights.packed import QuantizedWeight
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from transformers import PreTrainedModel
+
+StateDict = Mapping[str, Tensor | QuantizedWeight]
 
 
 class Weights(NamedTuple):
-    source: str
-    open: Callable[
-        [], Mapping[str, Tensor | QuantizedWeight]
-    ]  # maps the files, and reads nothing until a tensor is used
+    source: str  # the file or folder, for messages
+    open: Callable[[], StateDict]  # maps the files, and reads nothing until a tensor is used
 
 
 def download(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
+    """Without the weights of the `replaced` components. A failure is ignored if the cache has all that is needed."""
     if not checkpoint.revision:
         return
     try:
         fetch_model(checkpoint, replaced)
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        if not _is_whole(checkpoint, replaced):
+        if not _is_complete(checkpoint, replaced):
             raise hub_error(checkpoint.source, error) from None
 
 
-def _is_whole(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
+def _is_complete(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
     try:
         check_components(checkpoint, replaced)
     except InputError:
@@ -43,14 +48,16 @@ def _is_whole(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
 
 def weight_files(folder: Path) -> list[Path]:
     for stem in WEIGHT_STEMS:
-        if (index := folder / f"{stem}.safetensors.index.json").exists():
-            return sorted({folder / name for name in read_json(index).get("weight_map", {}).values()})
-        if (single := folder / f"{stem}.safetensors").exists():
+        index = folder / f"{stem}.safetensors.index.json"
+        if index.exists():
+            return sorted({folder / shard for shard in shard_names(index)})
+        single = folder / f"{stem}.safetensors"
+        if single.exists():
             return [single]
-    pickled = (
-        " Its .bin files are pickles, which can run code and are never loaded." if any(folder.glob("*.bin")) else ""
-    )
-    raise InputError(f"{folder} has no safetensors weights.{pickled}")
+    message = f"{folder} has no safetensors weights."
+    if any(folder.glob("*.bin")):
+        message += " Its .bin files are pickles, which can run code and are never loaded."
+    raise InputError(message)
 
 
 def check_tensor_file(path: Path) -> None:
@@ -82,12 +89,17 @@ def component_class(library: str, name: str) -> Any:
 
 
 class MappedFiles(Mapping[str, Tensor]):
-    """The tensors of several safetensors files. The loader opens them anew for each block, so that the pages that it
-    has read are released, and making all of a model's tensors each time would take seconds."""
+    """The tensors of several safetensors files, each made only when it is asked for.
+
+    The loader reopens the files for each block, to release the pages that it has read. Making all of a model's
+    tensors each time would take seconds.
+    """
 
     def __init__(self, paths: list[Path]) -> None:
-        files = [safe_open(path, "pt") for path in paths]
-        self.file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118  It is no dict.
+        self.file_of: dict[str, safe_open] = {}
+        for path in paths:
+            file = safe_open(path, "pt")
+            self.file_of.update(dict.fromkeys(file.keys(), file))
 
     def __getitem__(self, name: str) -> Tensor:
         return self.file_of[name].get_tensor(name)
@@ -103,32 +115,36 @@ def folder_weights(folder: Path) -> Weights:
     return Weights(str(folder), partial(MappedFiles, weight_files(folder)))
 
 
-def load_model(library: str, name: str, folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
+def load_model(
+    library: str, name: str, folder: Path, dtype: torch.dtype, device: torch.device
+) -> "ModelMixin | PreTrainedModel":
     """An encoder or a VAE, by its library's own loader."""
     # On a GPU, transformers would otherwise fetch kernels from the Hub and run them.
     options = {"use_kernels": False} if library == "transformers" else {}
     try:
-        model, report = component_class(library, name).from_pretrained(
+        model, loading_info = component_class(library, name).from_pretrained(
             folder, dtype=dtype, device_map={"": device}, use_safetensors=True, output_loading_info=True, **options
         )
     except torch.OutOfMemoryError:
         raise
     except (ValueError, RuntimeError, OSError) as error:
         raise InputError(f"The weights in {folder} do not match its config.json: {error}") from None
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(loading_info["missing_keys"])
+    if missing:
         raise InputError(f"The weights in {folder} lack {len(missing)} tensor(s), such as {missing[0]}.")
     return model.requires_grad_(False)
 
 
-def load_small_component(library: str, name: str, folder: Path) -> Any:
+def load_small_component(library: str, name: str, folder: Path) -> object:
     """A tokenizer, a scheduler or the like."""
-    kind = component_class(library, name)
-    if issubclass(kind, torch.nn.Module) or name.startswith("AutoModel"):
+    cls = component_class(library, name)
+    if issubclass(cls, torch.nn.Module) or name.startswith("AutoModel"):
         raise InputError(f"The model's {folder.name} is a {name}, which has no place in a supported pipeline.")
     if name.startswith("LlamaTokenizer") and (folder / "tokenizer.json").exists():
         # That class rebuilds any vocabulary as SentencePiece's, which garbles Llama 3's bytes (HunyuanVideo's).
-        kind = component_class(library, "PreTrainedTokenizerFast")
+        cls = component_class(library, "PreTrainedTokenizerFast")
+    options = {"trust_remote_code": False} if library == "transformers" else {}
     try:
-        return kind.from_pretrained(folder, **({"trust_remote_code": False} if library == "transformers" else {}))
+        return cls.from_pretrained(folder, **options)
     except Exception as error:  # each tokenizer's library has errors of its own
         raise InputError(f"{folder} cannot be loaded as a {name}: {error}") from None

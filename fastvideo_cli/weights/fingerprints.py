@@ -16,8 +16,9 @@ def fingerprint_files(paths: Iterable[Path]) -> str:
     for path in paths:
         size = path.stat().st_size
         digest.update(f"{size}:".encode())
+        stride = max(SAMPLE_BYTES, size // SAMPLES)
         with path.open("rb", buffering=0) as file:
-            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+            for offset in range(0, size, stride):
                 file.seek(offset)
                 digest.update(file.read(SAMPLE_BYTES))
     return digest.hexdigest()[:32]
@@ -27,6 +28,8 @@ def fingerprint_model(checkpoint: Checkpoint) -> str:
     if checkpoint.revision:
         return checkpoint.revision
     assert checkpoint.folder
-    folders = [checkpoint.folder / name for name in sorted(component_classes(checkpoint.configs["model_index"]))]
-    files = [path for folder in folders for path in sorted(folder.glob("[!.]*")) if path.is_file()]
-    return fingerprint_files([checkpoint.folder / "model_index.json", *files])
+    files = [checkpoint.folder / "model_index.json"]
+    for component in sorted(component_classes(checkpoint.configs["model_index"])):
+        not_hidden = (checkpoint.folder / component).glob("[!.]*")
+        files += sorted(path for path in not_hidden if path.is_file())
+    return fingerprint_files(files)

@@ -1,4 +1,4 @@
-"""Downloads from the Hub: only the files that we load, and only after their size is told and known to fit."""
+"""Downloads from the Hub: only the files that we load, after announcing their size and checking the disk."""
 
 import shutil
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes, literal, read_json
 
 WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
-SMALL_PART_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
+SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
 
 
 def _size(count: int) -> str:
@@ -33,35 +33,49 @@ def _announce_and_check_space(source: str, files: Sequence[DryRunFileInfo]) -> N
     notice(f"Downloading {_size(needed)} of {source}, in {len(missing)} file(s). {_size(free)} are free.")
 
 
-def _weight_files(checkpoint: Checkpoint, part: str, listed: Collection[str]) -> list[str]:
+def shard_names(index: Path) -> set[str]:
+    """The files that a `*.safetensors.index.json` refers to."""
+    weight_map = read_json(index).get("weight_map", {})
+    return set(weight_map.values())
+
+
+def _weight_files(checkpoint: Checkpoint, component: str, repo_files: Collection[str]) -> list[str]:
     """The one copy that the loader reads: not a variant such as fp16, and not a pickle."""
     for stem in WEIGHT_STEMS:
-        if (index := f"{part}/{stem}.safetensors.index.json") in listed:
-            path = hf_hub_download(checkpoint.source, index, revision=checkpoint.revision)
-            shards = set(read_json(Path(path)).get("weight_map", {}).values())
-            return [f"{part}/{shard}" for shard in sorted(shards)]
-        if (single := f"{part}/{stem}.safetensors") in listed:
+        index = f"{component}/{stem}.safetensors.index.json"
+        if index in repo_files:
+            local_index = Path(hf_hub_download(checkpoint.source, index, revision=checkpoint.revision))
+            return [f"{component}/{shard}" for shard in sorted(shard_names(local_index))]
+        single = f"{component}/{stem}.safetensors"
+        if single in repo_files:
             return [single]
-    raise InputError(f"{checkpoint.source} has no safetensors weights in {part}/. Pickles are never loaded.")
+    raise InputError(f"{checkpoint.source} has no safetensors weights in {component}/. Pickles are never loaded.")
+
+
+def _small_files(component: str, repo_files: Collection[str]) -> list[str]:
+    in_folder = [name for name in repo_files if PurePosixPath(name).parent == PurePosixPath(component)]
+    return [name for name in in_folder if name.endswith(SMALL_FILE_SUFFIXES)]
 
 
 def fetch_model(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
-    """The files of each part that model_index.json names, but for the weights of the `replaced` parts."""
+    """The files of each component that model_index.json names, except the weights of the `replaced` ones."""
     source, revision = checkpoint.source, checkpoint.revision
     # Without a network this fails at once, where `list_repo_files` keeps trying for 20 seconds.
-    listed = [file.rfilename for file in model_info(source, revision=revision).siblings or ()]
-    small_files, weights = [], []
-    for part in component_classes(checkpoint.configs["model_index"]):
-        if not part.startswith(WEIGHTED):
-            inside = [name for name in listed if PurePosixPath(name).parent == PurePosixPath(part)]
-            small_files += [name for name in inside if name.endswith(SMALL_PART_SUFFIXES)]
-        elif part not in replaced:
-            weights += _weight_files(checkpoint, part, listed)
+    info = model_info(source, revision=revision)
+    repo_files = [file.rfilename for file in info.siblings or ()]
+    small_files = []
+    weight_files = []
+    for component in component_classes(checkpoint.configs["model_index"]):
+        if not component.startswith(WEIGHTED):
+            small_files += _small_files(component, repo_files)
+        elif component not in replaced:
+            weight_files += _weight_files(checkpoint, component, repo_files)
 
-    wanted = snapshot_download(source, revision=revision, allow_patterns=literal(small_files + weights), dry_run=True)
-    _announce_and_check_space(source, wanted)
-    # The weights come last, so that offline a model with all its weights is known to be whole.
-    for names in (small_files, weights):
+    patterns = literal(small_files + weight_files)
+    planned = snapshot_download(source, revision=revision, allow_patterns=patterns, dry_run=True)
+    _announce_and_check_space(source, planned)
+    # The weights come last, so that offline a model with all its weights is known to be complete.
+    for names in (small_files, weight_files):
         snapshot_download(source, revision=revision, allow_patterns=literal(names))
 
 

@@ -1,12 +1,13 @@
-"""LoRA files, read as changes to the model's tensors."""
+"""LoRA files, read as deltas to add to the model's tensors."""
 
 import json
 import re
 from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from math import sqrt
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.weights.files import check_tensor_file
-from fastvideo_cli.weights.names import PREFIX, Names
+from fastvideo_cli.weights.names import WRAPPER_PREFIX, NameConverter
 
+# What a tensor is to its module, by how its key ends. `weight` and `bias` are full deltas, not low-rank ones.
 ROLES = {
     "down": r"lora(_A|_down|\.down)(\.[\w-]+)?\.weight",
     "up": r"lora(_B|_up|\.up)(\.[\w-]+)?\.weight",
@@ -24,7 +26,8 @@ ROLES = {
     "weight": r"diff",
     "bias": r"diff_b|lora_B\.bias",
 }
-KEY = re.compile(r"(?P<module>.+?)\.(" + "|".join(f"(?P<{role}>{pattern})" for role, pattern in ROLES.items()) + ")")
+_ANY_ROLE = "|".join(f"(?P<{role}>{pattern})" for role, pattern in ROLES.items())
+KEY = re.compile(rf"(?P<module>.+?)\.({_ANY_ROLE})")
 
 
 @dataclass(frozen=True)
@@ -36,78 +39,128 @@ class LoraDelta:
     down: Tensor | None = None
 
     def factors(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        up = (self.scale * self.up.to(device, torch.float32)).to(dtype).flatten(1)
+        """Matrices `[out, rank]` and `[rank, in]`, whose product is the scaled delta."""
+        scaled_up = self.scale * self.up.to(device, torch.float32)
+        up = scaled_up.to(dtype).flatten(1)
         if self.down is None:
             return up, torch.eye(up.shape[1], device=device, dtype=dtype)
         return up, self.down.to(device, dtype, copy=True).flatten(1)
 
-    def add_to(self, value: Tensor) -> None:
+    def add_to(self, tensor: Tensor) -> None:
         if self.down is None:
-            value.add_(self.up.to(value), alpha=self.scale)
+            tensor.add_(self.up.to(tensor), alpha=self.scale)
         else:
-            value.view(len(value), -1).addmm_(*self.factors(value.device, value.dtype))
+            up, down = self.factors(tensor.device, tensor.dtype)
+            tensor.view(len(tensor), -1).addmm_(up, down)
 
     def fits(self, shape: torch.Size) -> bool:
         if self.down is None:
             return self.up.shape == shape
-        return self.up.shape[:2] == (shape[0], len(self.down)) and self.down[0].numel() == shape[1:].numel()
+        rank = len(self.down)
+        return self.up.shape[:2] == (shape[0], rank) and self.down[0].numel() == shape[1:].numel()
 
 
 @dataclass(frozen=True)
 class Lora:
-    changes: dict[str, list[LoraDelta]]  # by the name of the model's tensor
-    unused: list[str]  # keys of the file
+    deltas: dict[str, list[LoraDelta]]  # by the name of the model's tensor
+    unused_keys: list[str]
 
 
-def _stated_scale(config: dict[str, Any], module: str, rank: int) -> float:
-    """diffusers and peft keep alpha in the file's metadata."""
-    patterns = config.get("alpha_pattern") or {}
-    alpha = next(
-        (value for name, value in patterns.items() if f".{module}".endswith(f".{name}")), config.get("lora_alpha")
-    )
-    return 1.0 if alpha is None else alpha / (sqrt(rank) if config.get("use_rslora") else rank)
+class _FileDelta(NamedTuple):
+    """A delta as the file has it: under the file's name for the tensor, and without the user's scale."""
+
+    name: str
+    delta: LoraDelta
+    keys: list[str]  # those of the file that it was made from
 
 
-def read_lora(path: Path, scale: float, names: Names, expert: str) -> Lora:
-    check_tensor_file(path)
-    tensors = load_file(path)
+def _read_adapter_config(path: Path) -> dict[str, Any]:
+    """diffusers and peft keep the LoRA's config, with its alpha, in the file's metadata."""
     try:
-        metadata = json.loads((safe_open(path, "pt").metadata() or {}).get("lora_adapter_metadata", "{}"))
-        config = {PREFIX.sub("", name): value for name, value in metadata.items()}
+        metadata = safe_open(path, "pt").metadata() or {}
+        config = json.loads(metadata.get("lora_adapter_metadata", "{}"))
+        return {WRAPPER_PREFIX.sub("", name): value for name, value in config.items()}
     except (ValueError, AttributeError):
         raise InputError(f"The LoRA {path} has damaged metadata, so its strength is unknown.") from None
-    # One file may hold a LoRA for each expert.
-    other = "transformer_2." if expert == "transformer" else "transformer."
-    both = all(any(key.startswith(prefix) for key in tensors) for prefix in ("transformer.", "transformer_2."))
+
+
+def _scale_from_config(config: Mapping[str, Any], module: str, rank: int) -> float:
+    alpha = config.get("lora_alpha")
+    alpha_by_suffix = config.get("alpha_pattern") or {}
+    for suffix, module_alpha in alpha_by_suffix.items():
+        if module == suffix or module.endswith(f".{suffix}"):
+            alpha = module_alpha
+            break
+    if alpha is None:
+        return 1.0
+    return alpha / sqrt(rank) if config.get("use_rslora") else alpha / rank
+
+
+def _keys_of_expert(keys: Collection[str], expert: str) -> list[str]:
+    """One file may hold a LoRA for each expert. If it holds only one, that serves either."""
+    has_first = any(key.startswith("transformer.") for key in keys)
+    has_second = any(key.startswith("transformer_2.") for key in keys)
+    if not (has_first and has_second):
+        return list(keys)
+    other_expert = "transformer_2." if expert == "transformer" else "transformer."
+    return [key for key in keys if not key.startswith(other_expert)]
+
+
+def _group_by_module(keys: list[str]) -> dict[str, dict[str, str]]:
+    """For each module, its keys by role."""
     modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in tensors:
-        if (match := KEY.fullmatch(key)) and not (both and key.startswith(other)):
-            modules[match["module"]][next(role for role in ROLES if match[role])] = key
+    for key in keys:
+        if match := KEY.fullmatch(key):
+            role = next(role for role in ROLES if match[role])
+            modules[match["module"]][role] = key
+    return modules
 
-    changes: dict[str, list[LoraDelta]] = defaultdict(list)
-    used: set[str] = set()
 
-    def add(name: str, up: Tensor, down: Tensor | None, strength: float, keys: list[str]) -> None:
-        placed = {own: LoraDelta(scale * strength, rows, down) for own, rows in names.place(name, up).items()}
-        if placed and all(change.fits(names.shapes[own]) for own, change in placed.items()):
-            for own, change in placed.items():
-                changes[own].append(change)
-            used.update(keys)
+def _module_deltas(
+    module: str, keys: Mapping[str, str], tensors: Mapping[str, Tensor], config: Mapping[str, Any]
+) -> Iterator[_FileDelta]:
+    """`keys` are the module's, by role."""
+    by_role = {role: tensors[key] for role, key in keys.items()}
+    up, down = by_role.get("up"), by_role.get("down")
+    scale = 1.0
+    if up is not None and down is not None and down.ndim > 1 and len(down) > 0:
+        rank = len(down)
+        scale = _scale_from_config(config, module, rank)
+        if "alpha" in by_role:
+            scale = by_role["alpha"].item() / rank
+        factor_keys = [keys[role] for role in ("up", "down", "alpha") if role in keys]
+        yield _FileDelta(f"{module}.weight", LoraDelta(scale, up, down), factor_keys)
+    for role in ("weight", "bias"):
+        if role in keys:
+            # peft scales the bias of `lora_B` along with the factors. A `diff` is added as it is.
+            full_scale = scale if "lora_B" in keys[role] else 1.0
+            yield _FileDelta(f"{module}.{role}", LoraDelta(full_scale, by_role[role]), [keys[role]])
 
+
+def _fit_to_model(name: str, delta: LoraDelta, scale: float, converter: NameConverter) -> dict[str, LoraDelta]:
+    """By the model's tensors: several for a fused layer, and none unless all of them have the right shape."""
+    ups = converter.convert(name, delta.up)
+    deltas = {target: LoraDelta(scale * delta.scale, up, delta.down) for target, up in ups.items()}
+    all_fit = all(deltas[target].fits(converter.shapes[target]) for target in deltas)
+    return deltas if all_fit else {}
+
+
+def read_lora(path: Path, scale: float, converter: NameConverter, expert: str) -> Lora:
+    check_tensor_file(path)
+    tensors = load_file(path)
+    config = _read_adapter_config(path)
+    modules = _group_by_module(_keys_of_expert(tensors, expert))
+
+    deltas: dict[str, list[LoraDelta]] = defaultdict(list)
+    used_keys: set[str] = set()
     for module, keys in modules.items():
-        strength = 1.0
-        if "up" in keys and "down" in keys and tensors[keys["down"]].ndim > 1 and (rank := len(tensors[keys["down"]])):
-            stated = _stated_scale(config, module, rank)
-            strength = tensors[keys["alpha"]].item() / rank if "alpha" in keys else stated
-            pair = [keys[role] for role in ("up", "down", "alpha") if role in keys]
-            add(f"{module}.weight", tensors[keys["up"]], tensors[keys["down"]], strength, pair)
-        for leaf in keys.keys() & {"weight", "bias"}:
-            add(
-                f"{module}.{leaf}", tensors[keys[leaf]], None, strength if "lora_B" in keys[leaf] else 1.0, [keys[leaf]]
-            )
-    if not changes:
+        for found in _module_deltas(module, keys, tensors, config):
+            for target, delta in _fit_to_model(found.name, found.delta, scale, converter).items():
+                deltas[target].append(delta)
+                used_keys.update(found.keys)
+    if not deltas:
         raise InputError(
             f"No key of the LoRA {path} fits this model, by name and shape. Its first is "
             f"{min(tensors, default='missing')}. It may be made for another model or size."
         )
-    return Lora(changes, sorted(tensors.keys() - used))
+    return Lora(deltas, unused_keys=sorted(tensors.keys() - used_keys))

@@ -1,4 +1,8 @@
-"""Weights that stay in 8 bits or fewer, and are unpacked for each use."""
+"""Quantized storage, for fp8 and GGUF files and `--weight-dtype fp8`. It saves memory only.
+
+`PackedLinear` dequantizes its weight for each call, and multiplies in the input's dtype. For layers that also
+multiply in 8 bits, see `quantized.py`.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,8 +15,8 @@ FP8 = torch.float8_e4m3fn
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    data: Tensor  # fp8 values, or the bytes of GGUF blocks
-    scale: Tensor | None = None
+    data: Tensor  # fp8 or int8 values, or the bytes of GGUF blocks
+    scale: Tensor | None = None  # one in all, or one per row
     gguf_type: int | None = None
 
     @property
@@ -24,23 +28,31 @@ class QuantizedWeight:
         return torch.Size(quant_shape_from_byte_shape(self.data.shape, self.gguf_type))  # type: ignore[arg-type]
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
+        """Dequantize."""
         if self.gguf_type is not None:
-            from diffusers.quantizers.gguf.utils import GGML_QUANT_SIZES, dequantize_functions
-
-            values, size = GGML_QUANT_SIZES[self.gguf_type]
-            wide = torch.float32 if dtype == torch.float32 else torch.float16  # the blocks' scales are fp16
-            blocks = dequantize_functions[self.gguf_type](self.data.reshape(-1, size), values, size, wide)
-            return blocks.reshape(*self.data.shape[:-1], -1).to(dtype)
-        return self.data.to(dtype) if self.scale is None else self.data.to(dtype).mul_(self.scale)
+            return _dequantize_gguf(self.data, self.gguf_type, dtype)
+        values = self.data.to(dtype)
+        return values if self.scale is None else values.mul_(self.scale)
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         scale = None if self.scale is None else self.scale.to(device, torch.float32, copy=True)
         return replace(self, data=self.data.to(device, copy=True), scale=scale)
 
 
+def _dequantize_gguf(data: Tensor, gguf_type: int, dtype: torch.dtype) -> Tensor:
+    from diffusers.quantizers.gguf.utils import GGML_QUANT_SIZES, dequantize_functions
+
+    values_per_block, bytes_per_block = GGML_QUANT_SIZES[gguf_type]
+    compute_dtype = torch.float32 if dtype == torch.float32 else torch.float16  # the blocks' scales are fp16
+    blocks = data.reshape(-1, bytes_per_block)
+    values = dequantize_functions[gguf_type](blocks, values_per_block, bytes_per_block, compute_dtype)
+    return values.reshape(*data.shape[:-1], -1).to(dtype)
+
+
 def to_fp8(weight: Tensor) -> QuantizedWeight:
-    """With a scale per row."""
-    scale = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / torch.finfo(FP8).max
+    """With a scale per row. `products.quantize_rows` multiplies by the reciprocal, which rounds differently."""
+    row_max = weight.abs().amax(1, keepdim=True)
+    scale = row_max.float().clamp(min=1e-12) / torch.finfo(FP8).max
     return QuantizedWeight((weight / scale).to(FP8), scale)
 
 
@@ -49,16 +61,21 @@ def _frozen(x: Tensor | None) -> nn.Parameter | None:
 
 
 class PackedLinear(nn.Module):
-    """A LoRA cannot be merged into it, since rounding again would erase a small change. So it runs beside it."""
+    """A linear layer whose weight stays quantized.
+
+    A LoRA's `down` and `up` run beside the weight: merging them and quantizing again would erase a small delta.
+    """
 
     def __init__(
         self, weight: QuantizedWeight, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
     ) -> None:
         super().__init__()
         self.gguf_type = weight.gguf_type
-        self.weight, self.scale, self.bias, self.down, self.up = map(
-            _frozen, (weight.data, weight.scale, bias, down, up)
-        )
+        self.weight = _frozen(weight.data)
+        self.scale = _frozen(weight.scale)
+        self.bias = _frozen(bias)
+        self.down = _frozen(down)
+        self.up = _frozen(up)
 
     @property
     def packed(self) -> QuantizedWeight:
@@ -71,5 +88,6 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out = self.multiply(x)
         if self.up is not None and self.down is not None:
-            out.view(-1, out.shape[-1]).addmm_(F.linear(x, self.down).flatten(0, -2), self.up.T)
+            low_rank = F.linear(x, self.down).flatten(0, -2)
+            out.view(-1, out.shape[-1]).addmm_(low_rank, self.up.T)
         return out

@@ -1,4 +1,8 @@
-"""`--linear-precision int8|fp8`: linear layers that multiply in 8 bits."""
+"""Quantized arithmetic, for `--linear-precision int8|fp8`. It saves time as well as memory.
+
+`QuantizedLinear` quantizes its input too, and multiplies in 8 bits. For layers that only store their weight
+quantized, see `packed.py`.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -28,30 +32,35 @@ class QuantizedLinear(PackedLinear):
 
 
 def check_products(precision: str, device: str) -> None:
-    has, needs = devices.capability(device), CAPABILITIES.get(precision)
-    if has and needs and has < needs:
-        other = "int8" if has >= CAPABILITIES["int8"] else "exact"
+    """Refuse a GPU that is too old to multiply in `precision`."""
+    actual = devices.capability(device)
+    needed = CAPABILITIES.get(precision)
+    if actual and needed and actual < needed:
+        alternative = "int8" if actual >= CAPABILITIES["int8"] else "exact"
         raise InputError(
-            f"--linear-precision {precision} needs a GPU of compute capability {needs[0]}.{needs[1]} or later, and "
-            f"this one has {has[0]}.{has[1]}. Use --linear-precision {other}."
+            f"--linear-precision {precision} needs a GPU of compute capability {needed[0]}.{needed[1]} or later, and "
+            f"this one has {actual[0]}.{actual[1]}. Use --linear-precision {alternative}."
         )
 
 
 def quantize_linear(layer: nn.Linear | PackedLinear, dtype: torch.dtype) -> nn.Module:
-    """A layer whose widths the products do not take stays as it is."""
+    """A layer whose sizes are not multiples of `ALIGNMENT` is returned as it is."""
     if isinstance(layer, PackedLinear):
-        stored, adapter = layer.packed, (layer.down, layer.up)
+        stored = layer.packed
+        down, up = layer.down, layer.up
     else:
-        stored, adapter = QuantizedWeight(layer.weight), (None, None)
-    if any(width % ALIGNMENT for width in stored.shape):
+        stored = QuantizedWeight(layer.weight)
+        down = up = None
+    if any(size % ALIGNMENT != 0 for size in stored.shape):
         return layer
-    return QuantizedLinear(_per_channel(stored, dtype), layer.bias, *adapter)
+    return QuantizedLinear(_quantize_per_channel(stored, dtype), layer.bias, down, up)
 
 
-def _per_channel(stored: QuantizedWeight, dtype: torch.dtype) -> QuantizedWeight:
+def _quantize_per_channel(stored: QuantizedWeight, dtype: torch.dtype) -> QuantizedWeight:
     device = stored.data.device
     if stored.data.dtype == dtype == FP8:  # an fp8 file's values are not rounded again
         scale = torch.ones((), device=device) if stored.scale is None else stored.scale
         return QuantizedWeight(stored.data, scale.expand(len(stored.data), 1).contiguous())
     largest = largest_int8_weight(device) if dtype == torch.int8 else None
-    return QuantizedWeight(*quantize_rows(stored.unpack(torch.float32), dtype, largest))
+    data, scale = quantize_rows(stored.unpack(torch.float32), dtype, largest)
+    return QuantizedWeight(data, scale)

@@ -1,10 +1,11 @@
-"""A whole transformer in one file: safetensors, scaled fp8 too, or GGUF."""
+"""A whole transformer in one file: safetensors (plain or scaled fp8), or GGUF."""
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -12,83 +13,131 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.weights.files import Weights, check_tensor_file
-from fastvideo_cli.weights.names import Names
+from fastvideo_cli.weights.files import StateDict, Weights, check_tensor_file
+from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import QuantizedWeight
 
-Stored = dict[str, Tensor | QuantizedWeight]
+if TYPE_CHECKING:
+    from gguf import GGMLQuantizationType
 
 
-def _read_safetensors(path: Path) -> Stored:
+def _read_safetensors(path: Path) -> StateDict:
     tensors = load_file(path)
-    stored: Stored = {}
-    for name, x in tensors.items():
+    state_dict: dict[str, Tensor | QuantizedWeight] = {}
+    for name, tensor in tensors.items():
+        is_weight = name.endswith(".weight")
         module = name.removesuffix(".weight")
         scale = tensors.get(f"{module}.scale_weight", tensors.get(f"{module}.weight_scale"))
-        if name.endswith(".weight") and not x.is_floating_point():
-            raise InputError(f"In {path}, {name} is {x.dtype}. Of quantised safetensors files, only fp8 ones are read.")
-        if scale is not None and scale.numel() not in (1, len(x)):
+        if is_weight and not tensor.is_floating_point():
+            raise InputError(
+                f"In {path}, {name} is {tensor.dtype}. Of quantised safetensors files, only fp8 ones are read."
+            )
+        if scale is not None and scale.numel() not in (1, len(tensor)):
             raise InputError(f"In {path}, {name} has scales per block. Only a scale per tensor or per row is read.")
-        packed = name.endswith(".weight") and (x.itemsize == 1 or scale is not None)
-        stored[name] = (
-            QuantizedWeight(x, None if scale is None else scale.reshape(-1, *[1] * (x.ndim - 1))) if packed else x
-        )
-    return stored
+        if is_weight and scale is not None:
+            broadcast_axes = [1] * (tensor.ndim - 1)
+            state_dict[name] = QuantizedWeight(tensor, scale.reshape(-1, *broadcast_axes))
+        elif is_weight and tensor.itemsize == 1:
+            state_dict[name] = QuantizedWeight(tensor)
+        else:
+            state_dict[name] = tensor
+    return state_dict
 
 
-def _gguf_reader(path: Path) -> Callable[[], Stored]:
-    from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
-    from gguf import GGMLQuantizationType as Type
+class _GGUFEntry(NamedTuple):
+    name: str
+    gguf_type: "GGMLQuantizationType"
+    offset: int
+    n_bytes: int
+    leading_shape: tuple[int, ...]  # all axes but the last, whose size depends on the type
+
+
+def _read_gguf_header(path: Path) -> list[_GGUFEntry]:
     from gguf import GGUFReader
 
-    plain = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
     try:
-        table = [(t.name, t.tensor_type, t.data_offset, t.n_bytes, t.data.shape[:-1]) for t in GGUFReader(path).tensors]
+        return [
+            _GGUFEntry(tensor.name, tensor.tensor_type, tensor.data_offset, tensor.n_bytes, tensor.data.shape[:-1])
+            for tensor in GGUFReader(path).tensors
+        ]
     except (ValueError, IndexError, KeyError, OSError) as error:
         raise InputError(f"The GGUF file {path} is cut short or damaged; fetch it again. ({error})") from None
-    if unknown := {kind.name for _, kind, *_ in table if kind not in plain and kind not in SUPPORTED_GGUF_QUANT_TYPES}:
+
+
+def _gguf_reader(path: Path) -> Callable[[], StateDict]:
+    """The header is parsed once. Each call of the result maps the file anew."""
+    from diffusers.quantizers.gguf.utils import SUPPORTED_GGUF_QUANT_TYPES
+    from gguf import GGMLQuantizationType as Type
+
+    plain_dtypes = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+    supported = {*plain_dtypes, *SUPPORTED_GGUF_QUANT_TYPES}
+    entries = _read_gguf_header(path)
+    unsupported = {entry.gguf_type.name for entry in entries if entry.gguf_type not in supported}
+    if unsupported:
         raise InputError(
-            f"{path} uses the GGUF type {min(unknown)}, which diffusers cannot unpack. Try Q8_0 or a K type."
+            f"{path} uses the GGUF type {min(unsupported)}, which diffusers cannot unpack. Try Q8_0 or a K type."
         )
 
-    def read() -> Stored:
-        file, stored = np.memmap(path, mode="c"), Stored()
-        for name, kind, offset, size, rows in table:
-            data = torch.from_numpy(file[offset : offset + size]).view(*rows, -1)
-            stored[name] = data.view(plain[kind]) if kind in plain else QuantizedWeight(data, gguf_type=kind)
-        return stored
+    def read() -> StateDict:
+        file = np.memmap(path, mode="c")
+        state_dict: dict[str, Tensor | QuantizedWeight] = {}
+        for name, gguf_type, offset, n_bytes, leading_shape in entries:
+            data = torch.from_numpy(file[offset : offset + n_bytes]).view(*leading_shape, -1)
+            if gguf_type in plain_dtypes:
+                state_dict[name] = data.view(plain_dtypes[gguf_type])
+            else:
+                state_dict[name] = QuantizedWeight(data, gguf_type=gguf_type)
+        return state_dict
 
     return read
 
 
-def _renamed(stored: Stored, names: Names) -> Stored:
-    renamed: Stored = {}
-    for name, value in stored.items():
-        if isinstance(value, Tensor):
-            for own, x in names.place(name, value).items():
-                # GGUF holds at most four axes, and drops leading ones.
-                reshaped = x.squeeze().shape == tuple(n for n in names.shapes[own] if n != 1) or x.ndim == 2 < len(
-                    names.shapes[own]
-                )
-                renamed[own] = (
-                    x.reshape(names.shapes[own]) if reshaped and x.numel() == names.shapes[own].numel() else x
-                )
-            continue
-        scales = names.place(name, value.scale) if value.scale is not None and len(value.scale) > 1 else {}
-        for own, data in names.place(name, value.data).items():
-            renamed[own] = replace(value, data=data, scale=scales.get(own, value.scale))
-    return renamed
+def _restore_shape(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """GGUF holds at most four axes, and drops leading axes of size 1. Any other mismatch is left to be reported."""
+    same_when_squeezed = tensor.squeeze().shape == tuple(size for size in shape if size != 1)
+    flattened = tensor.ndim == 2 and len(shape) > 2
+    if (same_when_squeezed or flattened) and tensor.numel() == shape.numel():
+        return tensor.reshape(shape)
+    return tensor
 
 
-def file_weights(path: Path, names: Names) -> Weights:
+def _convert_quantized(name: str, weight: QuantizedWeight, converter: NameConverter) -> dict[str, QuantizedWeight]:
+    """Where a fused weight is split, its scales per row are split with it."""
+    row_scales = {}
+    if weight.scale is not None and len(weight.scale) > 1:
+        row_scales = converter.convert(name, weight.scale)
+    return {
+        target: replace(weight, data=data, scale=row_scales.get(target, weight.scale))
+        for target, data in converter.convert(name, weight.data).items()
+    }
+
+
+def _with_diffusers_names(state_dict: StateDict, converter: NameConverter) -> StateDict:
+    converted: dict[str, Tensor | QuantizedWeight] = {}
+    for name, stored in state_dict.items():
+        if isinstance(stored, QuantizedWeight):
+            converted.update(_convert_quantized(name, stored, converter))
+        else:
+            for target, tensor in converter.convert(name, stored).items():
+                converted[target] = _restore_shape(tensor, converter.shapes[target])
+    return converted
+
+
+def _check_no_extra_blocks(path: Path, state_dict: StateDict, converter: NameConverter) -> None:
+    """Blocks that the model's config does not have would otherwise be dropped silently."""
+    for name, stored in state_dict.items():
+        is_block_weight = re.search(r"blocks\.[0-9]+\..*\.weight$", name)
+        may_be_unused = re.search("vae|norm_added_q", name)
+        tensor = stored.data if isinstance(stored, QuantizedWeight) else stored
+        if is_block_weight and not may_be_unused and not converter.convert(name, tensor):
+            raise InputError(f"{path} holds {name}, which the model of --model-path lacks. They are different models.")
+
+
+def file_weights(path: Path, converter: NameConverter) -> Weights:
     if path.suffix.lower() == ".gguf":
         read = _gguf_reader(path)
     else:
         check_tensor_file(path)
         read = partial(_read_safetensors, path)
-    # Blocks that the config does not have would be dropped without a word.
-    for name, value in read().items():
-        in_block = re.search(r"blocks\.[0-9]+\..*\.weight$", name) and not re.search("vae|norm_added_q", name)
-        if in_block and not names.place(name, value.data if isinstance(value, QuantizedWeight) else value):
-            raise InputError(f"{path} holds {name}, which the model of --model-path lacks. They are different models.")
-    return Weights(str(path), lambda: _renamed(read(), names))
+    _check_no_extra_blocks(path, read(), converter)
+    return Weights(str(path), lambda: _with_diffusers_names(read(), converter))

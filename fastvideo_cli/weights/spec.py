@@ -1,4 +1,4 @@
-"""Which files each expert is made from. Reading a recipe checks them, and loads no weights."""
+"""Which files each expert is made from. Reading a `WeightSpec` checks them, and loads no weights."""
 
 import re
 from collections import defaultdict
@@ -11,84 +11,128 @@ from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
-from fastvideo_cli.weights.files import folder_weights
+from fastvideo_cli.weights.files import Weights, folder_weights
 from fastvideo_cli.weights.hub import fetch_file
 from fastvideo_cli.weights.lora import LoraDelta, read_lora
-from fastvideo_cli.weights.names import Names
+from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import FP8, QuantizedWeight
 from fastvideo_cli.weights.single_file import file_weights
 
 FILE_SETTINGS = ("transformer_path", "transformer_path_2", "lora_path", "lora_path_2")
 HUB_FILE = re.compile(
-    r"(?:https://huggingface\.co/)?(\w[\w.-]*/\w[\w.-]*)/(?:(?:resolve|blob)/([^/]+)/)?([^?]+)(?:\?.*)?"
+    r"(?:https://huggingface\.co/)?"
+    r"(?P<repository>\w[\w.-]*/\w[\w.-]*)/"
+    r"(?:(?:resolve|blob)/(?P<revision>[^/]+)/)?"
+    r"(?P<file>[^?]+)"
+    r"(?:\?.*)?"
 )
+MAX_KEYS_SHOWN = 8
 Files = dict[str, list[Path]]  # by setting
 
 
 def sources(settings: Settings, name: str) -> tuple[str, ...]:
+    """The files that one of `FILE_SETTINGS` names, as the user gave them."""
     value = getattr(settings, name) or ()
     return (value,) if isinstance(value, str) else value
 
 
+def _check_suffix(file: str, source: str, setting: str) -> None:
+    suffixes = (".safetensors",) if setting.startswith("lora") else (".safetensors", ".gguf")
+    if not file.lower().endswith(suffixes):
+        raise InputError(f"{flag(setting)} {source} must be a {' or '.join(suffixes)} file. Pickles are never loaded.")
+
+
 def locate(source: str, setting: str, fetch: bool) -> Path | None:
-    """A local file, or one on the Hub as owner/repo/file or by its page's address."""
-    kinds = (".safetensors",) if setting.startswith("lora") else (".safetensors", ".gguf")
-    hub = None if Path(source).is_file() else HUB_FILE.fullmatch(source)
-    if not (hub or Path(source).is_file()):
+    """A local file, or one on the Hub as owner/repo/file or by its URL. None for a Hub file without `fetch`."""
+    if Path(source).is_file():
+        _check_suffix(source, source, setting)
+        return Path(source)
+    on_hub = HUB_FILE.fullmatch(source)
+    if not on_hub:
         raise InputError(
             f"{flag(setting)} {source} is no file. Give a path, or a Hub file as owner/repo/name.safetensors."
         )
-    if not (hub[3] if hub else source).lower().endswith(kinds):
-        raise InputError(f"{flag(setting)} {source} must be a {' or '.join(kinds)} file. Pickles are never loaded.")
-    if hub and not fetch:
+    _check_suffix(on_hub["file"], source, setting)
+    if not fetch:
         notice(f"Not checked: {source}, which is on the Hub.")
         return None
     try:
-        return fetch_file(hub[1], hub[3], hub[2]) if hub else Path(source)
+        return fetch_file(on_hub["repository"], on_hub["file"], on_hub["revision"])
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         raise hub_error(source, error) from None
 
 
+def expert_setting(setting: str, expert: str) -> str:
+    """The setting's name for this expert: `lora_path` for `transformer`, and `lora_path_2` for `transformer_2`."""
+    return setting + expert.removeprefix("transformer")
+
+
 def read_weight_spec(expert: str, checkpoint: Checkpoint, settings: Settings, files: Files) -> WeightSpec:
     assert checkpoint.folder
-    config, number = checkpoint.configs[expert], expert.removeprefix("transformer")
-    names = Names(empty_model(config))
-    single = files.get(f"transformer_path{number}")
-    weights = file_weights(single[0], names) if single else folder_weights(checkpoint.folder / expert)
-    check_shapes(names.shapes, weights)
-    if settings.shard_weights and torch.__version__ < "2.13":  # whose FSDP takes only floating-point tensors
-        is_gguf = single and single[0].suffix.lower() == ".gguf"
-        if settings.linear_precision == "int8" or (is_gguf and settings.linear_precision == "exact"):
-            raise InputError("--shard-weights needs torch 2.13 or later for int8 or GGUF weights. fp8 ones work.")
+    config = checkpoint.configs[expert]
+    converter = NameConverter(empty_model(config))
+    replacements = files.get(expert_setting("transformer_path", expert))
+    single_file = replacements[0] if replacements else None
+    weights = file_weights(single_file, converter) if single_file else folder_weights(checkpoint.folder / expert)
+    check_shapes(converter.shapes, weights)
+    _check_sharding(settings, single_file)
+    _check_compiling(settings, weights)
 
-    if settings.compile and not devices.compiles_fp8(settings.device):
-        stored = (value.data.dtype for value in weights.open().values() if isinstance(value, QuantizedWeight))
-        if settings.weight_dtype == "fp8" or FP8 in stored:
-            raise InputError("On this GPU, --compile with fp8 weights needs torch 2.13 or later. Drop one of them.")
+    lora_paths = files.get(expert_setting("lora_path", expert), [])
+    lora_scales = getattr(settings, expert_setting("lora_scale", expert)) or [1.0] * len(lora_paths)
+    loras = list(zip(lora_paths, lora_scales))
+    lora_deltas = _read_loras(loras, converter, expert)
+    if "transformer_2" in checkpoint.configs and ("lora_path" in files or "lora_path_2" in files):
+        _announce_loras(loras, expert)
+    return WeightSpec(config, weights, lora_deltas)
 
-    paths = files.get(f"lora_path{number}", [])
-    changes: dict[str, list[LoraDelta]] = defaultdict(list)
-    applied = []
-    for path, scale in zip(paths, getattr(settings, f"lora_scale{number}") or [1.0] * len(paths)):
-        lora = read_lora(path, scale, names, expert)
-        for name, more in lora.changes.items():
-            changes[name] += more
-        applied.append(f"{path.name} at {scale:g}")
-        if lora.unused:
+
+def _check_sharding(settings: Settings, single_file: Path | None) -> None:
+    """Before torch 2.13, FSDP takes only floating-point tensors."""
+    if not settings.shard_weights or torch.__version__ >= "2.13":
+        return
+    is_gguf = single_file is not None and single_file.suffix.lower() == ".gguf"
+    stays_gguf = is_gguf and settings.linear_precision == "exact"
+    if settings.linear_precision == "int8" or stays_gguf:
+        raise InputError("--shard-weights needs torch 2.13 or later for int8 or GGUF weights. fp8 ones work.")
+
+
+def _check_compiling(settings: Settings, weights: Weights) -> None:
+    if not settings.compile or devices.compiles_fp8(settings.device):
+        return
+    stored_dtypes = (value.data.dtype for value in weights.open().values() if isinstance(value, QuantizedWeight))
+    if settings.weight_dtype == "fp8" or FP8 in stored_dtypes:
+        raise InputError("On this GPU, --compile with fp8 weights needs torch 2.13 or later. Drop one of them.")
+
+
+def _read_loras(loras: list[tuple[Path, float]], converter: NameConverter, expert: str) -> dict[str, list[LoraDelta]]:
+    all_deltas: dict[str, list[LoraDelta]] = defaultdict(list)
+    for path, scale in loras:
+        lora = read_lora(path, scale, converter, expert)
+        for name, deltas in lora.deltas.items():
+            all_deltas[name] += deltas
+        if lora.unused_keys:
             notice(
-                f"Not applied, of {path.name}: {len(lora.unused)} key(s) that fit nothing here: "
-                f"{_kinds_of(lora.unused)}."
+                f"Not applied, of {path.name}: {len(lora.unused_keys)} key(s) that fit nothing here: "
+                f"{_summarise_keys(lora.unused_keys)}."
             )
-    if "transformer_2" in checkpoint.configs and files.keys() & {"lora_path", "lora_path_2"}:
-        which = "second expert (low noise)" if number else "first expert (high noise)"
-        notice(
-            f"The {which} gets "
-            f"{', '.join(applied) or f'no LoRA; give it one with --lora-path{number}'.replace('_', '-')}."
-        )
-    return WeightSpec(config, weights, changes)
+    return all_deltas
 
 
-def _kinds_of(keys: list[str]) -> str:
-    """One key for all those that differ only in their block."""
-    kinds = list({re.sub(r"[0-9]+", "", key): key for key in reversed(keys)}.values())[::-1]
-    return ", ".join(kinds[:8]) + (" and others" if len(keys) > len(kinds[:8]) else "")
+def _announce_loras(loras: list[tuple[Path, float]], expert: str) -> None:
+    which = "first expert (high noise)" if expert == "transformer" else "second expert (low noise)"
+    if loras:
+        applied = ", ".join(f"{path.name} at {scale:g}" for path, scale in loras)
+        notice(f"The {which} gets {applied}.")
+    else:
+        lora_flag = flag(expert_setting("lora_path", expert))
+        notice(f"The {which} gets no LoRA; give it one with {lora_flag}.")
+
+
+def _summarise_keys(keys: list[str]) -> str:
+    """Of the keys that differ only in their numbers, the first stands for all."""
+    first_by_pattern = {re.sub(r"[0-9]+", "", key): key for key in reversed(keys)}
+    examples = list(reversed(first_by_pattern.values()))
+    shown = examples[:MAX_KEYS_SHOWN]
+    summary = ", ".join(shown)
+    return f"{summary} and others" if len(keys) > len(shown) else summary
