@@ -44,11 +44,13 @@ def check_backend(settings: Settings, family: Family, device: torch.device) -> N
 
 
 def backend_for(job: Job, family: Family, device: torch.device) -> str:
+    settings = job.settings
     schedule = job.schedule(family)
-    text = job.settings.max_sequence_length if family.joint_attention else 0
-    backend = pick_backend(job.settings, family, device, DTYPES[job.settings.dtype], typical_work(schedule, text))
+    text_tokens = settings.max_sequence_length if family.joint_attention else 0
+    work = typical_work(schedule, text_tokens)
+    backend = pick_backend(settings, family, device, DTYPES[settings.dtype], work)
     if backend == "st-attn":
-        _check_windows(backend, schedule, text)
+        _check_windows(backend, schedule, text_tokens)
     return backend
 
 
@@ -65,18 +67,27 @@ def typical_work(schedule: Schedule, text: int) -> Work:
     return tuple(Plan(tiling, of_heads(windows, heads), tiles, tiles, text, text_keys) for heads in launches)
 
 
+def _windows_of_every_call(schedule: Schedule) -> list[Windows]:
+    """The heads' windows, for each layer of each step."""
+    return [schedule.windows(step, layer) for step in range(schedule.steps) for layer in range(schedule.layers)]
+
+
 def _typical_windows(schedule: Schedule) -> Windows:
-    if schedule.settings.window == "auto" and any(map(schedule.renews, range(schedule.steps))):
+    """Those of the middle sparse call. `--window auto` chooses only while running, so a mix stands in for it."""
+    if schedule.settings.window == "auto" and any(schedule.renews(step) for step in range(schedule.steps)):
         return tuple(islice(cycle(MIXED_WINDOWS), schedule.heads))
-    rows = [schedule.windows(step, layer) for step in range(schedule.steps) for layer in range(schedule.layers)]
-    sparse = [row for row in rows if not Plan(schedule.tiling, row).dense] or rows
-    return sparse[len(sparse) // 2]
+    calls = _windows_of_every_call(schedule)
+    sparse_calls = [windows for windows in calls if not Plan(schedule.tiling, windows).dense]
+    candidates = sparse_calls or calls
+    return candidates[len(candidates) // 2]
 
 
-def _check_windows(backend: str, schedule: Schedule, text: int) -> None:
-    rows = {schedule.windows(step, layer) for step in range(schedule.steps) for layer in range(schedule.layers)}
-    windows = tuple({window for row in rows for window in row})
+def _check_windows(backend: str, schedule: Schedule, text_tokens: int) -> None:
+    distinct_calls = set(_windows_of_every_call(schedule))
+    distinct_windows = {window for windows in distinct_calls for window in windows}
+    text_keys = (text_tokens,) if text_tokens else ()
     try:
-        check_plan(backend, Plan(schedule.tiling, windows, text_queries=text, text_keys=(text,) if text else ()))
+        plan = Plan(schedule.tiling, tuple(distinct_windows), text_queries=text_tokens, text_keys=text_keys)
+        check_plan(backend, plan)
     except ValueError as error:
         raise InputError(str(error)) from None

@@ -1,25 +1,26 @@
-"""A user's picture as the RGB frame that they see in a viewer."""
+"""Read an input image as the RGB frame that a viewer would show: upright, in sRGB, and on white."""
 
 import io
 import warnings
-from contextlib import suppress
-from http.client import HTTPException
+from http.client import HTTPException, HTTPMessage
 from pathlib import Path
-from typing import Any
+from typing import IO
 from urllib import request
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.settings.documents import read_up_to
+from fastvideo_cli.settings.documents import MIB, read_up_to
 
-MAX_IMAGE_BYTES = 256 << 20
+MAX_IMAGE_BYTES = 256 * MIB
 MAX_IMAGE_PIXELS = 1 << 27
 
 
 class HttpsOnly(request.HTTPRedirectHandler):
-    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
+    def redirect_request(
+        self, req: request.Request, fp: IO[bytes], code: int, msg: str, headers: HTTPMessage, newurl: str
+    ) -> request.Request | None:
         if not newurl.startswith("https://"):
             raise OSError("it redirects away from https")
         return super().redirect_request(req, fp, code, msg, headers, newurl)
@@ -29,41 +30,56 @@ def is_url(source: str) -> bool:
     return source.lower().startswith("https://")
 
 
+def _open(source: str) -> IO[bytes]:
+    if not is_url(source):
+        return Path(source).open("rb")
+    opener = request.build_opener(HttpsOnly)
+    return opener.open(request.Request(source, headers={"User-Agent": "fastvideo-cli"}), timeout=30)
+
+
 def fetch(source: str) -> bytes:
-    web = is_url(source)
-    if not web and "://" in source:
+    if "://" in source and not is_url(source):
         raise InputError(f"{source}: an image's URL must begin with https://.")
     try:
-        if web:
-            opener = request.build_opener(HttpsOnly)
-            file = opener.open(request.Request(source, headers={"User-Agent": "fastvideo-cli"}), timeout=30)
-        else:
-            file = Path(source).open("rb")  # noqa: SIM115
-        with file:
+        with _open(source) as file:
             data = read_up_to(file, MAX_IMAGE_BYTES)
     except (OSError, ValueError, HTTPException) as error:
-        raise InputError(f"Cannot read the image {source}: {getattr(error, 'strerror', None) or error}.") from None
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read the image {source}: {reason}.") from None
     if len(data) > MAX_IMAGE_BYTES:
-        raise InputError(f"The image {source} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB.")
+        raise InputError(f"The image {source} is larger than the limit of {MAX_IMAGE_BYTES // MIB} MiB.")
     return data
 
 
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    if not image.has_transparency_data:
+        return image, None
+    opaque_mode = "L" if image.mode in ("L", "LA") else "RGB"
+    with_alpha = image.convert(f"{opaque_mode}A")
+    return with_alpha.convert(opaque_mode), with_alpha.getchannel("A")
+
+
+def _to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:
+    try:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(icc_profile), srgb, outputMode="RGB") or image
+    except ImageCms.PyCMSError:  # viewers ignore a profile that does not fit, too
+        return image
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
+    icc_profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
-        image, alpha = image.convert(image.mode[:-1]), image.getchannel("A")
-    if profile:
-        with suppress(ImageCms.PyCMSError):  # viewers ignore a profile that does not fit, too
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
-                or image
-            )
+        grey = np.asarray(image) / 257  # 65535 / 255
+        image = Image.fromarray(grey.round().astype(np.uint8))
+    image, alpha = _split_alpha(image)
+    if icc_profile:
+        image = _to_srgb(image, icc_profile)
     image = image.convert("RGB")
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+    if alpha is None:
+        return image
+    background = Image.new("RGB", image.size, "white")
+    return Image.composite(image, background, alpha)
 
 
 def open_image(data: bytes, source: str) -> Image.Image:

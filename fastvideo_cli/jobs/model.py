@@ -20,14 +20,25 @@ from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
 from fastvideo_cli.weights.fingerprints import fingerprint_files, fingerprint_model
 from fastvideo_cli.weights.quantized import check_products
-from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, locate, read_weight_spec, sources
+from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, expert_setting, locate, read_weight_spec, sources
+
+
+def _locate_files(settings: Settings, fetch: bool) -> Files:
+    """Without `fetch`, a setting that names any file on the Hub is left out whole."""
+    files: Files = {}
+    for setting in FILE_SETTINGS:
+        located = [locate(source, setting, fetch) for source in sources(settings, setting)]
+        paths = [path for path in located if path is not None]
+        if paths and len(paths) == len(located):
+            files[setting] = paths
+    return files
 
 
 @dataclass(frozen=True)
 class Model:
     checkpoint: Checkpoint
     family: Family
-    overrides: Overrides  # with the machine and the layout settled
+    overrides: Overrides  # with the device, dtype and layout resolved
     files: Files  # LoRAs and single-file transformers, on this machine
     dry: bool = False  # nothing large is fetched, and what cannot be is left unchecked
 
@@ -36,14 +47,15 @@ class Model:
         family = detect(checkpoint.configs, checkpoint.source)
         settings = resolve(resolve_layout(overrides, family), family)
         check_products(settings.linear_precision, settings.device)
-        found = {name: [locate(source, name, not dry) for source in sources(settings, name)] for name in FILE_SETTINGS}
-        files = {name: [path for path in paths if path] for name, paths in found.items() if paths and all(paths)}
-        free = settings.num_gpus > 1 and overrides.keys() & LAYOUT == {"num_gpus"}
-        if free and videos > 1 and not settings.shard_weights:
+        files = _locate_files(settings, fetch=not dry)
+        only_num_gpus_given = overrides.keys() & LAYOUT == {"num_gpus"}
+        layout_is_automatic = settings.num_gpus > 1 and only_num_gpus_given
+        if layout_is_automatic and videos > 1 and not settings.shard_weights:
             overrides = overrides | {"dp_size": most_replicas(family, settings, files, videos)}
         model = cls(checkpoint, family, resolve_layout(overrides, family), files, dry)
-        if free:
-            notice(f"Using the layout {' '.join(Layout(*(model.overrides[name] for name in Layout._fields)).flags())}.")
+        if layout_is_automatic:
+            layout = Layout(**{name: model.overrides[name] for name in Layout._fields})
+            notice(f"Using the layout {' '.join(layout.flags())}.")
         if checkpoint.folder and not checkpoint.revision:
             check_components(checkpoint, model.replaced)
         return model
@@ -54,12 +66,17 @@ class Model:
 
     @property
     def replaced(self) -> list[str]:
-        return [name for name in EXPERTS if self.overrides.get(name.replace("transformer", "transformer_path"))]
+        """The experts whose weights come from a single file, not from the checkpoint."""
+        return [expert for expert in EXPERTS if self.overrides.get(expert_setting("transformer_path", expert))]
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        own = {"model": fingerprint_model(self.checkpoint)} if self.checkpoint.folder else {}
-        return own | {name.replace("_path", ""): fingerprint_files(paths) for name, paths in self.files.items()}
+        fingerprints = {}
+        if self.checkpoint.folder:
+            fingerprints["model"] = fingerprint_model(self.checkpoint)
+        for setting, paths in self.files.items():
+            fingerprints[setting.replace("_path", "")] = fingerprint_files(paths)
+        return fingerprints
 
     def fetch(self) -> None:
         if self.checkpoint.revision:
@@ -70,33 +87,44 @@ class Model:
         experts = [name for name in EXPERTS if name in self.family.configs]
         return {name: read_weight_spec(name, self.checkpoint, self.settings, self.files) for name in experts}
 
-    def job(self, layer: Overrides) -> Job:
-        """One video: `layer` over the settings that the model was opened with."""
-        fixed = {name: self.overrides[name] for name in having(LOAD) & self.overrides.keys()}
-        asked = {
-            name: value for name, value in layer.items() if name in having(LOAD) and (name, value) != ("device", "auto")
-        }
-        if changed := sorted(name for name, value in asked.items() if value != getattr(self.settings, name)):
+    def job(self, overrides: Overrides) -> Job:
+        """One video: `overrides` merged over the settings that the model was opened with."""
+        self._check_needs_no_reload(overrides)
+        load_settings = having(LOAD)
+        per_video = {name: value for name, value in overrides.items() if name not in load_settings}
+        # Merging can drop some of these, as `cfg_parallel` when guidance is turned off, so they are put back.
+        fixed = {name: value for name, value in self.overrides.items() if name in load_settings}
+        merged = merge(self.overrides, per_video) | fixed
+        return prepare(merged, self.family, self.fingerprints, self.dry)
+
+    def _check_needs_no_reload(self, overrides: Overrides) -> None:
+        requested = {name: value for name, value in overrides.items() if name in having(LOAD)}
+        if requested.get("device") == "auto":
+            del requested["device"]
+        changed = sorted(name for name, value in requested.items() if value != getattr(self.settings, name))
+        if changed:
             raise InputError(f"Changing {', '.join(changed)} needs another load, so it cannot differ between videos.")
-        return prepare(
-            merge(self.overrides, {name: layer[name] for name in layer.keys() - having(LOAD)}) | fixed,
-            self.family,
-            self.fingerprints,
-            self.dry,
-        )
+
+    def _shared_by_ranks(self) -> dict[str, object]:
+        """What all ranks must agree on, by its name in a message.
+
+        Paths may differ between nodes: only rank 0 reads inputs and writes, and weights are compared by fingerprint.
+        """
+        shared: dict[str, object] = {}
+        for name, value in self.overrides.items():
+            is_path = "_path" in name or name in (*EXTRAS, "prompt_txt", "jobs")
+            if not is_path:
+                shared[flag(name)] = value
+        for name, fingerprint in self.fingerprints.items():
+            shared[f"the fingerprint of the {name}"] = fingerprint
+        for name, version in versions().items():
+            shared[f"the version of {name}"] = version
+        return shared
 
     def check_ranks_agree(self, world: Group) -> None:
-        """Paths may differ between nodes: only the first rank reads inputs and writes, and weights are compared."""
-        own = {
-            flag(name): value
-            for name, value in self.overrides.items()
-            if "_path" not in name and name not in (*EXTRAS, "prompt_txt", "jobs")
-        }
-        own |= {f"the fingerprint of the {name}": value for name, value in self.fingerprints.items()}
-        first, *others = world.all_gather_object(
-            own | {f"the version of {name}": value for name, value in versions().items()}
-        )
-        for rank, other in enumerate(others, 1):
-            if names := sorted(name for name in first | other if first.get(name) != other.get(name)):
-                details = "; ".join(f"{name} is {first.get(name)} and {other.get(name)}" for name in names)
+        first, *others = world.all_gather_object(self._shared_by_ranks())
+        for rank, other in enumerate(others, start=1):
+            differing = sorted(name for name in first | other if first.get(name) != other.get(name))
+            if differing:
+                details = "; ".join(f"{name} is {first.get(name)} and {other.get(name)}" for name in differing)
                 raise InputError(f"Ranks 0 and {rank} differ: {details}. Give every node the same command and install.")

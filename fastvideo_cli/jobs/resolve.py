@@ -1,4 +1,4 @@
-"""From what the user gave to full settings for one model. It refuses what cannot work, and reads no file."""
+"""From overrides to full settings for one model. It refuses what cannot work, and reads no file."""
 
 from math import sqrt
 
@@ -7,13 +7,15 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import choose_layout, count_ranks
 from fastvideo_cli.settings.corrections import correction
-from fastvideo_cli.settings.overrides import NOT_SETTINGS, SPARSE_ONLY, Overrides
+from fastvideo_cli.settings.overrides import NOT_SETTINGS, SPARSE_ONLY, Overrides, uses_stale_kv
 from fastvideo_cli.settings.schema import Parallel, Settings
 
 DEFAULT_TILE = (6, 8, 8)
 DEFAULT_DENSE_STEPS = "24%"
-MAX_VIDEO_PIXELS = 1 << 34
 DEFAULT_ATTENTION_ERROR = 0.05
+MAX_SIDE = 8192
+MAX_VIDEO_PIXELS = 1 << 34
+# These apply only to a family that has a default for them.
 MODEL_SPECIFIC = (
     "guidance_schedule",
     "guidance_scale_2",
@@ -25,68 +27,79 @@ MODEL_SPECIFIC = (
 
 
 def _default_dtypes(overrides: Overrides, device: str) -> Overrides:
-    """`--dtype` speaks for every part, so it overrules all that the model's preset has for a GPU."""
+    """`--dtype` applies to every component, so it overrules all of the `gpu_dtypes` of the model's preset."""
     if device == "cpu":
         return {"dtype": "fp32"}
-    advised = {name: value for name, value in overrides.get("gpu_dtypes", {}).items() if name not in overrides}
-    if "dtype" in overrides or not advised:
+    preset_dtypes = {name: value for name, value in overrides.get("gpu_dtypes", {}).items() if name not in overrides}
+    if "dtype" in overrides or not preset_dtypes:
         return {"dtype": "bf16"}
-    notice(correction(advised, {"dtype": "bf16"}))
-    return {"dtype": "bf16"} | advised
+    notice(correction(preset_dtypes, {"dtype": "bf16"}))
+    return {"dtype": "bf16"} | preset_dtypes
 
 
 def resolve_machine(overrides: Overrides) -> Overrides:
-    """What can be settled before the model is known."""
+    """Fill in what needs no knowledge of the model: the device, the dtypes and the number of ranks."""
     if "model_path" not in overrides:
         raise InputError("There is no model. Give --model-path, or a preset: `--config demo` needs no download.")
-    device = devices.default_device() if overrides.get("device", "auto") == "auto" else overrides["device"]
+    device = overrides.get("device", "auto")
+    if device == "auto":
+        device = devices.default_device()
     return _default_dtypes(overrides, device) | overrides | {"device": device, "num_gpus": count_ranks(overrides)}
 
 
 def resolve_layout(overrides: Overrides, family: Family) -> Overrides:
+    """Fill in the parallel degrees."""
     guided = overrides.get("guidance_scale", family.defaults["guidance_scale"]) > 1
-    if overrides.get("kv_exchange", "fresh") != "fresh" and overrides.get("ring_degree", 1) == 1:
+    if uses_stale_kv(overrides) and overrides.get("ring_degree", 1) == 1:
         raise InputError(
             f"--kv-exchange {overrides['kv_exchange']} concerns a ring, so it needs --ring-degree above 1."
         )
-    # Weights are divided within a guidance half, so halves would double each rank's share.
-    layout = choose_layout(
-        {"cfg_parallel": False} | overrides if overrides.get("shard_weights") else overrides, family.heads, guided
-    )
-    if overrides.get("shard_weights") and layout.sp_size == 1:
+    shard_weights = overrides.get("shard_weights")
+    # Weights are sharded within one CFG branch's ranks, so CFG parallelism would double each rank's share.
+    defaults = {"cfg_parallel": False} if shard_weights else {}
+    layout = choose_layout(defaults | overrides, family.heads, guided)
+    if shard_weights and layout.sp_size == 1:
         raise InputError("--shard-weights divides the weights among the ranks of --sp-size, and that is 1.")
-    if overrides.get("shard_weights") and overrides.get("offload") == "block":
+    if shard_weights and overrides.get("offload") == "block":
         raise InputError("--shard-weights cannot be combined with --offload block. Drop one of them.")
     return overrides | layout._asdict()
 
 
-def resolve_attention(overrides: Overrides, family: Family) -> Overrides:
-    if overrides.get("kv_exchange", "fresh") != "fresh":
-        if overrides["ring_degree"] == 1:
-            raise InputError(
-                f"--kv-exchange {overrides['kv_exchange']} concerns a ring, and the model was loaded without one."
-            )
-        overrides = {"warmup_steps": Parallel().warmup} | overrides
-    elif "warmup_steps" in overrides:
-        raise InputError("--warmup-steps would do nothing without --kv-exchange stale or frozen.")
-    if overrides.get("cache_threshold") and family.layers < 2:
-        raise InputError("--cache-threshold skips the blocks after the first, and this model has only one.")
-    plain = {"attention": "dense", "attention_backend": "auto", "attention_precision": "exact"}
-    if family.linear_attention and (
-        asked := [name for name in plain if overrides.get(name, plain[name]) != plain[name]]
-    ):
+def _resolve_kv_exchange(overrides: Overrides) -> Overrides:
+    if not uses_stale_kv(overrides):
+        if "warmup_steps" in overrides:
+            raise InputError("--warmup-steps would do nothing without --kv-exchange stale or frozen.")
+        return overrides
+    if overrides["ring_degree"] == 1:
         raise InputError(
-            f"{family.name} has linear attention, so sliding tiles, backends and 8 bits do not apply. "
-            f"Drop {flag(asked[0])} {overrides[asked[0]]}, and any window."
+            f"--kv-exchange {overrides['kv_exchange']} concerns a ring, and the model was loaded without one."
         )
-    if overrides.get("attention_backend") == "sage":
-        overrides = {"attention_precision": "int8"} | overrides
-        if overrides["attention_precision"] != "int8":
+    return {"warmup_steps": Parallel().warmup} | overrides
+
+
+def _check_linear_attention(overrides: Overrides, family: Family) -> None:
+    defaults = {"attention": "dense", "attention_backend": "auto", "attention_precision": "exact"}
+    for name, default in defaults.items():
+        if overrides.get(name, default) != default:
             raise InputError(
-                f"--attention-backend sage computes in int8. Drop --attention-precision {overrides['attention_precision']}."
+                f"{family.name} has linear attention, so sliding tiles, backends and 8 bits do not apply. "
+                f"Drop {flag(name)} {overrides[name]}, and any window."
             )
+
+
+def _resolve_attention_precision(overrides: Overrides) -> Overrides:
+    if overrides.get("attention_backend") != "sage":
+        return overrides
+    precision = overrides.get("attention_precision", "int8")
+    if precision != "int8":
+        raise InputError(f"--attention-backend sage computes in int8. Drop --attention-precision {precision}.")
+    return {"attention_precision": "int8"} | overrides
+
+
+def _resolve_windows(overrides: Overrides) -> Overrides:
     if overrides.get("attention", "dense") == "dense":
-        if unused := [flag(name) for name in SPARSE_ONLY if name in overrides]:
+        unused = [flag(name) for name in SPARSE_ONLY if name in overrides]
+        if unused:
             raise InputError(f"{' and '.join(unused)} would do nothing with dense attention. Add --attention sta.")
         return overrides
     if "mask_strategy_file_path" in overrides:
@@ -96,12 +109,24 @@ def resolve_attention(overrides: Overrides, family: Family) -> Overrides:
     return {"tile": DEFAULT_TILE, "dense_steps": DEFAULT_DENSE_STEPS} | overrides
 
 
+def resolve_attention(overrides: Overrides, family: Family) -> Overrides:
+    overrides = _resolve_kv_exchange(overrides)
+    if overrides.get("cache_threshold") and family.layers < 2:
+        raise InputError("--cache-threshold skips the blocks after the first, and this model has only one.")
+    if family.linear_attention:
+        _check_linear_attention(overrides, family)
+    overrides = _resolve_attention_precision(overrides)
+    return _resolve_windows(overrides)
+
+
 def shift_key(family: Family) -> str | None:
     """What the scheduler calls its flow shift, if it has a fixed one."""
     config = family.scheduler
     if config.get("use_dynamic_shifting"):
         return None
-    return "flow_shift" if config.get("use_flow_sigmas") else "shift" if "shift" in config else None
+    if config.get("use_flow_sigmas"):
+        return "flow_shift"
+    return "shift" if "shift" in config else None
 
 
 def _check_scheduler(overrides: Overrides, family: Family) -> None:
@@ -116,34 +141,54 @@ def _check_scheduler(overrides: Overrides, family: Family) -> None:
         )
 
 
-def _resolve_sampling(overrides: Overrides, family: Family) -> Overrides:
+def _check_model_specific(overrides: Overrides, family: Family) -> None:
     for name in MODEL_SPECIFIC:
-        unused = Settings.model_fields[name].default  # as every record of another model holds it
-        if overrides.get(name, unused) != unused and name not in family.defaults:
+        # The declared default is allowed, since the record of any other model holds it.
+        default = Settings.model_fields[name].default
+        if overrides.get(name, default) != default and name not in family.defaults:
             raise InputError(f"{flag(name)} does not apply to this {family.name} model.")
-    if overrides.get("scheduler") == "own":
-        overrides = {name: value for name, value in overrides.items() if name != "scheduler"}
-    values = family.defaults | overrides
-    if values.get("guidance_scale_2") not in (None, 1, values["guidance_scale"]) and values["guidance_scale"] <= 1:
+
+
+def _check_second_guidance(values: Overrides) -> None:
+    first = values["guidance_scale"]
+    second = values.get("guidance_scale_2")
+    if first <= 1 and second not in (None, 1, first):
         raise InputError(
             "--guidance-scale-2 needs --guidance-scale above 1: the pipeline guides both experts or neither."
         )
-    _check_scheduler(overrides, family)
-    if timesteps := overrides.get("timesteps"):
-        if "flow_shift" in overrides or overrides.get("num_inference_steps", len(timesteps)) != len(timesteps):
-            raise InputError(
-                f"--timesteps fixes {len(timesteps)} steps, so --flow-shift or another --num-inference-steps has no "
-                f"meaning."
-            )
-        unipc = family.scheduler["_class_name"].startswith("UniPC")
-        return {"scheduler": "unipc" if unipc else "euler"} | values | {"num_inference_steps": len(timesteps)}
+
+
+def _resolve_timesteps(overrides: Overrides, family: Family) -> Overrides:
+    steps = len(overrides["timesteps"])
+    if "flow_shift" in overrides or overrides.get("num_inference_steps", steps) != steps:
+        raise InputError(
+            f"--timesteps fixes {steps} steps, so --flow-shift or another --num-inference-steps has no meaning."
+        )
+    scheduler = "unipc" if family.scheduler["_class_name"].startswith("UniPC") else "euler"
+    return {"scheduler": scheduler} | family.defaults | overrides | {"num_inference_steps": steps}
+
+
+def _resolve_flow_shift(values: Overrides, family: Family) -> Overrides:
     if key := shift_key(family):
-        values.setdefault("flow_shift", family.scheduler.get(key))
-    elif "flow_shift" in values:
+        return {"flow_shift": family.scheduler.get(key)} | values
+    if "flow_shift" in values:
         raise InputError(
             f"--flow-shift does not apply: this model's {family.scheduler['_class_name']} has no fixed shift."
         )
     return values
+
+
+def _resolve_sampling(overrides: Overrides, family: Family) -> Overrides:
+    """Fill in the family's defaults, and the timesteps or the flow shift."""
+    _check_model_specific(overrides, family)
+    if overrides.get("scheduler") == "own":
+        overrides = {name: value for name, value in overrides.items() if name != "scheduler"}
+    values = family.defaults | overrides
+    _check_second_guidance(values)
+    _check_scheduler(overrides, family)
+    if overrides.get("timesteps"):
+        return _resolve_timesteps(overrides, family)
+    return _resolve_flow_shift(values, family)
 
 
 def _check_weights(overrides: Overrides, family: Family) -> None:
@@ -152,68 +197,92 @@ def _check_weights(overrides: Overrides, family: Family) -> None:
     for name in ("lora_path_2", "transformer_path_2"):
         if overrides.get(name) and "transformer_2" not in family.configs:
             raise InputError(f"{flag(name)} is for a second expert, and this model has one transformer.")
-    for paths, scales in (("lora_path", "lora_scale"), ("lora_path_2", "lora_scale_2")):
-        if scales in overrides and len(overrides[scales]) != len(overrides.get(paths, ())):
+    for path_setting, scale_setting in (("lora_path", "lora_scale"), ("lora_path_2", "lora_scale_2")):
+        paths = overrides.get(path_setting, ())
+        scales = overrides.get(scale_setting)
+        if scales is not None and len(scales) != len(paths):
             raise InputError(
-                f"There are {len(overrides.get(paths, ()))} of {flag(paths)} and {len(overrides[scales])} of {flag(scales)}. "
-                f"Give each LoRA a scale, or none."
+                f"There are {len(paths)} of {flag(path_setting)} and {len(scales)} of {flag(scale_setting)}. "
+                "Give each LoRA a scale, or none."
             )
 
 
-def _nearest(value: float, multiple: int) -> int:
+def _round_to_multiple(value: float, multiple: int) -> int:
     return int(value / multiple + 0.5) * multiple
+
+
+def _round_side(pixels: float, family: Family) -> int:
+    return max(family.size_multiple, _round_to_multiple(pixels, family.size_multiple))
 
 
 def _default_size(overrides: Overrides, family: Family) -> tuple[int, int]:
     return overrides.get("preset_size") or (family.defaults["height"], family.defaults["width"])
 
 
+def _height_for_aspect(overrides: Overrides, default_area: int, aspect: float) -> float:
+    if overrides.get("height"):
+        return overrides["height"]
+    if "width" in overrides:
+        return overrides["width"] / aspect
+    return sqrt(default_area / aspect)
+
+
 def size_at_equal_area(overrides: Overrides, family: Family, aspect: float | None) -> tuple[int, int]:
-    """The sides that are given, and the others from the default size and the image's `aspect`, width over height."""
+    """Height and width. A side that is not set follows from the default size and the image's `aspect` (w / h)."""
     if family.fixed_size:
         return family.fixed_size
-    height: float
-    width: float
-    height, width = _default_size(overrides, family)
+    default_height, default_width = _default_size(overrides, family)
     if aspect:
-        height = overrides.get("height") or (
-            overrides["width"] / aspect if "width" in overrides else sqrt(height * width / aspect)
-        )
-        width = height * aspect
-    sizes: list[float] = [overrides.get("height") or height, overrides.get("width") or width]
-    height, width = (max(family.size_multiple, _nearest(size, family.size_multiple)) for size in sizes)
-    return height, width
+        height = _height_for_aspect(overrides, default_height * default_width, aspect)
+        width = overrides.get("width") or height * aspect
+    else:
+        height = overrides.get("height") or default_height
+        width = overrides.get("width") or default_width
+    return _round_side(height, family), _round_side(width, family)
 
 
 def _size_at_short_side(overrides: Overrides, family: Family, aspect: float) -> tuple[int, int]:
-    short, longest = sorted(_default_size(overrides, family))
-    long = min(longest, _nearest(short * max(aspect, 1 / aspect), family.size_multiple))
-    return (short, long) if aspect >= 1 else (long, short)
+    """Height and width. The default's short side stays, and the long one follows the image, up to the default's."""
+    short_side, max_long_side = sorted(_default_size(overrides, family))
+    elongation = max(aspect, 1 / aspect)
+    long_side = min(max_long_side, _round_to_multiple(short_side * elongation, family.size_multiple))
+    return (short_side, long_side) if aspect >= 1 else (long_side, short_side)
 
 
 def _resolve_size(overrides: Overrides, family: Family, aspect: float | None) -> Overrides:
-    if aspect and family.keeps_short_side and not overrides.keys() & {"height", "width"}:
+    sets_a_side = "height" in overrides or "width" in overrides
+    if aspect and family.keeps_short_side and not sets_a_side:
         height, width = _size_at_short_side(overrides, family, aspect)
     else:
         height, width = size_at_equal_area(overrides, family, aspect)
-    frames = _nearest(overrides.get("num_frames", family.defaults["num_frames"]) - 1, family.compression[0]) + 1
-    if height * width * frames > MAX_VIDEO_PIXELS or max(height, width) > 8192:
+    requested_frames = overrides.get("num_frames", family.defaults["num_frames"])
+    temporal_compression = family.compression[0]
+    frames = _round_to_multiple(requested_frames - 1, temporal_compression) + 1
+    if height * width * frames > MAX_VIDEO_PIXELS or max(height, width) > MAX_SIDE:
         raise InputError(
-            f"{times(height, width, frames)} is over the limits: 8192 pixels a side, and {MAX_VIDEO_PIXELS:,} in all."
+            f"{times(height, width, frames)} is over the limits: {MAX_SIDE} pixels a side, and "
+            f"{MAX_VIDEO_PIXELS:,} in all."
         )
     return {"height": height, "width": width, "num_frames": frames}
+
+
+def _check_grid(settings: Settings, family: Family) -> None:
+    grid = family.grid(settings)
+    if any(size > limit for size, limit in zip(grid, family.largest_grid)):
+        raise InputError(
+            f"This size needs {times(*grid)} tokens (time, height, width), and the model's "
+            f"positions cover {times(*family.largest_grid)}."
+        )
 
 
 def resolve(overrides: Overrides, family: Family, aspect: float | None = None) -> Settings:
     """`overrides` has been through `resolve_machine` and `resolve_layout`."""
     _check_weights(overrides, family)
     overrides = family.corrected_defaults(overrides.get("dtype", "")) | overrides
-    values = _resolve_sampling(resolve_attention(overrides, family), family) | _resolve_size(overrides, family, aspect)
+    values = resolve_attention(overrides, family)
+    values = _resolve_sampling(values, family)
+    values |= _resolve_size(overrides, family, aspect)
     settings = Settings(**{name: value for name, value in values.items() if name not in NOT_SETTINGS})
-    if any(size > limit for size, limit in zip(family.grid(settings), family.largest_grid)):
-        raise InputError(
-            f"This size needs {times(*family.grid(settings))} tokens (time, height, width), and the model's "
-            f"positions cover {times(*family.largest_grid)}."
-        )
+    _check_grid(settings, family)
     family.check(settings)
     return settings

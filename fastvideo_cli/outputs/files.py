@@ -15,13 +15,15 @@ from fastvideo_cli.outputs.names import LONGEST_NAME
 
 
 def check_writable(path: Path) -> None:
-    """Without making any folder."""
+    """Creates no folder: it tries the nearest one that exists."""
     try:
-        if max(len(os.fsencode(part)) for part in path.parts) > LONGEST_NAME + 1:
+        longest_name = max(len(os.fsencode(name)) for name in path.parts)
+        if longest_name > LONGEST_NAME + 1:  # .json is a byte longer than .mp4
             raise InputError(f"Cannot write {path}: the name is too long.")
         if path.exists() and not path.is_file():
             raise InputError(f"Cannot write {path}: it is not a file.")
-        tempfile.TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
+        nearest_folder = next(folder for folder in path.parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest_folder).close()
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -36,7 +38,7 @@ def check_new(path: Path, overwrite: bool, inputs: Sequence[str | Path]) -> None
 
 @contextmanager
 def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """A temporary name, which replaces `path` once it is whole and on the disk."""
+    """Yields a temporary path to write to. That file replaces `path` once it is complete and synced to the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = (scratch or path.parent) / f".{secrets.token_hex(8)}.part"
     try:
@@ -54,4 +56,5 @@ def write_bytes(path: str | Path, data: bytes) -> None:
 
 
 def save_latents(path: str, latents: Tensor, key: str) -> None:
-    write_bytes(path, save({"latents": latents.cpu().contiguous()}, {"key": key}))
+    data = save({"latents": latents.cpu().contiguous()}, metadata={"key": key})
+    write_bytes(path, data)

@@ -7,28 +7,43 @@ from itertools import count
 
 from fastvideo_cli.settings.schema import Settings
 
-LONGEST_NAME = 250  # bytes; most file systems allow 255, and the record's ending is longer than the video's
+LONGEST_NAME = 250  # bytes; most file systems allow 255, and the record's suffix is longer than the video's
+MAX_SLUG_LENGTH = 48
+# Path separators, control characters, line and direction marks, and a start that hides a file or reads as a flag.
+UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]|^[.-]")
 
 
-def _mark(prompt: str) -> str:
+def _short_hash(prompt: str) -> str:
     return hashlib.sha256(prompt.encode()).hexdigest()[:8]
 
 
 def automatic_names(settings: Settings) -> Iterator[str]:
+    """Names to try in turn, without end."""
     prompt = settings.prompt or ""
-    words = "-".join(re.findall(r"[^\W_]+", prompt.lower()))[:48].strip("-")
-    # The mark keeps prompts apart that differ only in case, in punctuation or past the cut.
-    stem = f"{words or 'video'}-{_mark(prompt)}-{settings.seed}"
+    words = re.findall(r"[^\W_]+", prompt.lower())
+    slug = "-".join(words)[:MAX_SLUG_LENGTH].strip("-")
+    # The hash keeps prompts apart that differ only in case, in punctuation or past the cut.
+    stem = f"{slug or 'video'}-{_short_hash(prompt)}-{settings.seed}"
     yield f"{stem}.mp4"
-    yield from (f"{stem}-{number}.mp4" for number in count(2))
+    for number in count(2):
+        yield f"{stem}-{number}.mp4"
+
+
+def _safe_prompt(prompt: str, max_bytes: int) -> str:
+    """The prompt as it is, unless a file name cannot hold it. Then a hash keeps it distinct."""
+    safe = UNSAFE.sub("_", prompt)
+    if safe == prompt and len(safe.encode()) <= max_bytes:
+        return prompt
+    suffix = f"~{_short_hash(prompt)}"
+    kept_bytes = max(0, max_bytes - len(suffix))
+    return safe.encode()[:kept_bytes].decode(errors="ignore") + suffix
 
 
 def templated_name(template: str, prompt: str, seed: int, index: int) -> str:
-    """The prompt stands as it is, unless a file name cannot hold it. Then a mark keeps it distinct."""
-    template += "" if template.lower().endswith(".mp4") else ".mp4"
-    rest = template.format(prompt="", seed=seed, index=index).rpartition("/")[2]
-    room = (LONGEST_NAME - len(rest.encode())) // max(1, template.count("{prompt}"))
-    safe = re.sub(r"[/\\\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]|^[.-]", "_", prompt)
-    if safe != prompt or len(safe.encode()) > room:
-        safe = f"{safe.encode()[: max(0, room - 9)].decode(errors='ignore')}~{_mark(prompt)}"
-    return template.format(prompt=safe, seed=seed, index=index)
+    if not template.lower().endswith(".mp4"):
+        template += ".mp4"
+    without_prompt = template.format(prompt="", seed=seed, index=index)
+    _, _, file_name = without_prompt.rpartition("/")
+    free_bytes = LONGEST_NAME - len(file_name.encode())
+    bytes_per_prompt = free_bytes // max(1, template.count("{prompt}"))
+    return template.format(prompt=_safe_prompt(prompt, bytes_per_prompt), seed=seed, index=index)

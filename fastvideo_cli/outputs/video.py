@@ -10,11 +10,12 @@ BT709 = 1  # its number among primaries, transfer curves and matrices alike
 
 
 def write_mp4(path: Path, frames: Tensor, fps: int, crf: int) -> None:
-    """`frames` is `[T, H, W, 3]` bytes on the CPU."""
+    """`frames` is `[T, H, W, 3]` uint8 on the CPU."""
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         # x264's output depends on its thread count, so that is fixed.
         stream = container.add_stream("libx264", rate=fps, options={"crf": str(crf), "threads": "4"})
-        stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
         # Untagged video is taken as BT.709 by HD players, while the converter's default is BT.601.
         codec = stream.codec_context
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
@@ -23,4 +24,4 @@ def write_mp4(path: Path, frames: Tensor, fps: int, crf: int) -> None:
             frame = av.VideoFrame.from_ndarray(pixels.contiguous().numpy(), format="rgb24")
             frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
             container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+        container.mux(stream.encode())  # flushes the encoder
