@@ -1,7 +1,7 @@
 """Device profiles: what a machine can do at its peak, and how much of that real work gets."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -14,11 +14,11 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Part(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Rates(Part):
+class Rates(StrictModel):
     """Dense operations per second. A precision that is left out runs at the rate of the next wider one."""
 
     fp32: Positive
@@ -29,16 +29,19 @@ class Rates(Part):
     int8: Positive | None = None
 
     def of(self, precision: str) -> float:
-        wider = self.bf16 if precision in ("fp16", "fp8", "int8") else None
-        return getattr(self, precision) or wider or self.fp32
+        if rate := getattr(self, precision):
+            return rate
+        if self.bf16 and precision in ("fp16", "fp8", "int8"):
+            return self.bf16
+        return self.fp32
 
 
-class Link(Part):
+class Link(StrictModel):
     bandwidth: Positive  # bytes per second, one way, per device
     latency: Seconds
 
 
-class Efficiencies(Part):
+class Efficiencies(StrictModel):
     """Shares of the peak. docs/planning.md says where each default comes from."""
 
     matmul: Positive = 0.70
@@ -51,7 +54,7 @@ class Efficiencies(Part):
     compiled_traffic: Positive = 0.35  # the share of a block's other memory traffic that compiling leaves
 
 
-class Profile(Part):
+class Profile(StrictModel):
     format_version: Annotated[int, Field(ge=PROFILE_VERSION, le=PROFILE_VERSION)] = PROFILE_VERSION
     name: str
     cpu: bool = False  # its ranks are processes, which share its cores and memory
@@ -68,24 +71,36 @@ class Profile(Part):
     sources: dict[str, str] = {}
 
 
-def _plain(tree: Any, path: Path) -> Any:
+def _as_dicts(tree: object, path: Path) -> object:
+    """The tree with dicts in place of `Pairs`, which may repeat a key."""
     if not isinstance(tree, Pairs):
         return tree
-    plain = {}
+    mapping = {}
     for key, value, line in tree:
-        if canonical(key) in plain:
-            raise InputError(f"{path}{f', line {line}' if line else ''}: {key} is given twice.")
-        plain[canonical(key)] = _plain(value, path)
-    return plain
+        name = canonical(key)
+        if name in mapping:
+            place = f"{path}, line {line}" if line else path
+            raise InputError(f"{place}: {key} is given twice.")
+        mapping[name] = _as_dicts(value, path)
+    return mapping
+
+
+def _profile_path(name_or_file: str) -> Path:
+    shipped = {path.stem: path for path in sorted((CONFIGS / "devices").glob("*.yaml"))}
+    name = "".join(filter(str.isalnum, name_or_file.lower()))  # "RTX 4090" is rtx4090
+    path = shipped.get(name, Path(name_or_file).expanduser())
+    if not path.exists():
+        raise InputError(f"--gpu {name_or_file} is neither a file nor one of: {', '.join(shipped)}.")
+    return path
 
 
 def load_profile(name: str) -> Profile:
-    shipped = {path.stem: path for path in sorted((CONFIGS / "devices").glob("*.yaml"))}
-    path = shipped.get("".join(filter(str.isalnum, name.lower())), Path(name).expanduser())
-    if not path.exists():
-        raise InputError(f"--gpu {name} is neither a file nor one of: {', '.join(shipped)}.")
+    path = _profile_path(name)
     try:
-        return Profile.model_validate(_plain(read_tree(path), path))
+        return Profile.model_validate(_as_dicts(read_tree(path), path))
     except ValidationError as error:
-        problems = (f"{path}: {'.'.join(map(str, one['loc']))}: {one['msg']}." for one in error.errors())
-        raise InputError("\n".join(problems)) from None
+        lines = []
+        for problem in error.errors():
+            field = ".".join(map(str, problem["loc"]))
+            lines.append(f"{path}: {field}: {problem['msg']}.")
+        raise InputError("\n".join(lines)) from None

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_map_only
 aten = torch.ops.aten
 CPU = torch.device("cpu")
 META = torch.device("meta")
-LARGEST_KNOWN = 4096  # values
-SMALLEST_TABLE = 1 << 17
-# Given only tables, these return one that is left unfilled.
+MAX_SMALL_NUMEL = 4096  # up to this size, a new tensor keeps its values
+MIN_TABLE_NUMEL = 1 << 17
+# Given only tables (see `_is_table`), these return one that is left unfilled.
 COSTLY_ON_HOST = {aten.clone.default, aten.cat.default, aten.cos.default, aten.sin.default}
 
 
@@ -33,7 +33,7 @@ class TensorSpec:
 
 
 # torch works out most meta results in Python, at up to a millisecond each, and a trace repeats few distinct calls.
-_known_results: dict[Hashable, TensorSpec | tuple[TensorSpec, ...]] = {}
+_cached_results: dict[Hashable, TensorSpec | tuple[TensorSpec, ...]] = {}
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -45,65 +45,84 @@ def tensors_in(value: object) -> list[Tensor]:
     return []
 
 
+def input_tensors(args: tuple, kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_in((*args, *kwargs.values()))
+
+
 def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
-def run_on_shapes(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
+def run_on_shapes(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> object:
     """Small tensors such as masks and timesteps keep their values on the CPU, since stock code reads them."""
     if op is aten.scalar_tensor.default and kwargs.get("device") == META:
-        return op(*args, **kwargs | {"device": CPU})
-    inputs = tensors_in((*args, *kwargs.values()))
+        return _create_on_host(op, args, kwargs)
+    inputs = input_tensors(args, kwargs)
     if not any(x.is_meta for x in inputs):
         return _run_on_host(op, args, kwargs, inputs)
     if op is aten._local_scalar_dense.default:
         return True  # all that stock code asks of a large tensor is whether an absent image is all zeros
     if op is aten.index.Tensor:  # a mask's values decide the result's shape
         return op(*args, **kwargs)
+
     if op is aten._to_copy.default:
         kwargs = kwargs | {"device": META}
-    elif any(x.ndim and not x.is_meta for x in inputs):
-        args, kwargs = tree_map_only(Tensor, lambda x: x.to(META) if x.ndim else x, (args, kwargs))
+    elif any(x.ndim > 0 and not x.is_meta for x in inputs):
+        args, kwargs = tree_map_only(Tensor, _to_meta_unless_scalar, (args, kwargs))
     if op.is_view or op._schema.is_mutable:
         return op(*args, **kwargs)
-    return _run_once(op, args, kwargs)
+    return _run_cached(op, args, kwargs)
 
 
-def _run_on_host(op: OpOverload, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
+def _to_meta_unless_scalar(x: Tensor) -> Tensor:
+    return x.to(META) if x.ndim > 0 else x
+
+
+def _create_on_host(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> object:
+    host_kwargs = kwargs | {"device": CPU}
+    return op(*args, **host_kwargs)
+
+
+def _run_on_host(op: OpOverload, args: tuple, kwargs: dict[str, Any], inputs: list[Tensor]) -> object:
     if op in COSTLY_ON_HOST and all(map(_is_table, inputs)):
-        shape_args = tree_map_only(Tensor, lambda x: TensorSpec.of(x).empty(), args)
-        return torch.empty_like(_run_once(op, shape_args, kwargs), device=CPU)
+        meta_args = tree_map_only(Tensor, lambda x: TensorSpec.of(x).empty(), args)
+        (meta_result,) = tensors_in(_run_cached(op, meta_args, kwargs))
+        return torch.empty_like(meta_result, device=CPU)
     result = op(*args, **kwargs)
-    small = all(x.ndim <= 2 and x.numel() <= LARGEST_KNOWN for x in tensors_in(result))
-    if small and kwargs.get("device") == META:
-        return op(*args, **kwargs | {"device": CPU})
+    if kwargs.get("device") == META and all(map(_is_small, tensors_in(result))):
+        return _create_on_host(op, args, kwargs)
     return result
+
+
+def _is_small(x: Tensor) -> bool:
+    return x.ndim <= 2 and x.numel() <= MAX_SMALL_NUMEL
 
 
 def _is_table(x: Tensor) -> bool:
     """Like RoPE's and attention masks, which grow from small tensors, and whose values nothing reads."""
-    return x.numel() >= SMALLEST_TABLE and (x.is_floating_point() or x.dtype == torch.bool)
+    return x.numel() >= MIN_TABLE_NUMEL and (x.is_floating_point() or x.dtype == torch.bool)
 
 
-def _run_once(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> Any:
-    call = op, _describe(args), _describe(tuple(kwargs.items()))
-    if call in _known_results:
-        return tree_map_only(TensorSpec, TensorSpec.empty, _known_results[call])
+def _run_cached(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> object:
+    key = (op, _cache_key(args), _cache_key(tuple(kwargs.items())))
+    if key in _cached_results:
+        return tree_map_only(TensorSpec, TensorSpec.empty, _cached_results[key])
     result = op(*args, **kwargs)
     outputs = tensors_in(result)
-    given = set(map(storage_id, tensors_in((*args, *kwargs.values()))))
-    if outputs and all(_fills_new_storage(x, given) for x in outputs):
-        _known_results[call] = tree_map_only(Tensor, TensorSpec.of, result)
+    input_storages = {storage_id(x) for x in input_tensors(args, kwargs)}
+    if outputs and all(_fills_new_storage(x, input_storages) for x in outputs):
+        _cached_results[key] = tree_map_only(Tensor, TensorSpec.of, result)
     return result
 
 
-def _fills_new_storage(x: Tensor, given: set[int]) -> bool:
-    return x.is_meta and storage_id(x) not in given and x.untyped_storage().nbytes() == x.nbytes
+def _fills_new_storage(x: Tensor, input_storages: set[int]) -> bool:
+    """Only then does its `TensorSpec` say how much memory it takes."""
+    return x.is_meta and storage_id(x) not in input_storages and x.untyped_storage().nbytes() == x.nbytes
 
 
-def _describe(value: object) -> Hashable:
+def _cache_key(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return TensorSpec.of(value)
     if isinstance(value, list | tuple):
-        return tuple(map(_describe, value))
+        return tuple(map(_cache_key, value))
     return type(value), value  # 1 and 1.0 are equal, but give results of different dtypes

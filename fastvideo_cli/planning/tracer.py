@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from fastvideo_cli.planning.profile import Profile
-from fastvideo_cli.planning.shapes import META, run_on_shapes, storage_id, tensors_in
+from fastvideo_cli.planning.shapes import META, input_tensors, run_on_shapes, storage_id, tensors_in
 from fastvideo_cli.weights import products  # noqa: F401  It registers `int8_sums`.
 from tile_attn.backends import attend
 from tile_attn.plan import Plan
@@ -34,20 +35,31 @@ class Cost(dict[str, float]):
         return 0
 
     def add(self, other: Mapping[str, float], factor: float = 1) -> "Cost":
-        self.update({name: self[name] + factor * value for name, value in other.items()})
+        for name, value in other.items():
+            self[name] += factor * value
         return self
 
     def since(self, earlier: "Cost") -> "Cost":
-        return Cost(self).add(earlier, -1)
+        return Cost(self).add(earlier, factor=-1)
 
     @property
     def seconds(self) -> float:
         return sum(self[kind] for kind in KINDS)
 
 
-def _touched(x: Tensor) -> int:
-    """Bytes, counting a broadcast axis once."""
-    return torch.Size(size for size, stride in zip(x.shape, x.stride()) if stride).numel() * x.itemsize
+def _precision(x: Tensor) -> str:
+    return PRECISIONS.get(x.dtype, "fp32")
+
+
+def _distinct_bytes(x: Tensor) -> int:
+    """A broadcast axis counts once."""
+    sizes = [size for size, stride in zip(x.shape, x.stride()) if stride != 0]
+    return prod(sizes) * x.itemsize
+
+
+def _attention_bytes(q: Tensor, k: Tensor) -> int:
+    """The output is as large as q, and v as k."""
+    return 2 * _distinct_bytes(q) + 2 * _distinct_bytes(k)
 
 
 def _flop_formula(op: OpOverload) -> Callable[..., int] | None:
@@ -61,105 +73,157 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, profile: Profile, ranks: int) -> None:
         super().__init__()
-        self.profile, self.efficiency = profile, profile.efficiencies
-        self.sharers = ranks if profile.cpu else 1
-        self.cost, self.live, self.peak = Cost(), 0, 0
-        self.traffic = 1.0  # below 1 inside a compiled block
-        self._held: set[int] = set()
-        self._link_free = 0.0
+        self.profile = profile
+        self.efficiency = profile.efficiencies
+        self.cost = Cost()
+        self.peak = 0  # bytes
+        self.traffic = 1.0  # the share of elementwise memory traffic that is charged; below 1 inside a compiled block
+        self._ranks_on_device = ranks if profile.cpu else 1
+        self._live_bytes = 0
+        self._live_storages: set[int] = set()
+        self._link_free_at = 0.0  # on the clock of `cost.seconds`
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None) -> Any:
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with torch.no_grad(), patch.object(dist, "all_to_all_single", self._all_to_all), _StockAttention(self), self:
+            yield
+
+    def spend(self, kind: str, moved_bytes: float, flops: float = 0, flop_rate: float = 1) -> None:
+        """The roofline model: an operation takes as long as the slower of its arithmetic and its memory traffic."""
+        compute_seconds = flops / flop_rate
+        memory_seconds = moved_bytes / (self.profile.memory_bandwidth * self.efficiency.memory)
+        busy_seconds = max(compute_seconds, memory_seconds) * self._ranks_on_device
+        seconds = max(busy_seconds, self.profile.operation_seconds)
+        self.cost.add({kind: seconds, "flops": flops, "bytes": moved_bytes})
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if op.is_view and args[0].is_meta:  # half of all operations, and free
             return op(*args, **kwargs)
         result = run_on_shapes(op, args, kwargs)
-        inputs = tensors_in((*args, *kwargs.values()))
+
+        inputs = input_tensors(args, kwargs)
         outputs = [x for x in tensors_in(result) if x.is_meta]
-        given = set(map(storage_id, inputs))
-        fresh = [x for x in outputs if storage_id(x) not in given]
-        for x in fresh:
-            self._hold(x)
-        if not outputs or not (fresh or op._schema.is_mutable) or "empty" in op.__name__:
+        input_storages = {storage_id(x) for x in inputs}
+        allocated = [x for x in outputs if storage_id(x) not in input_storages]
+        for x in allocated:
+            self._track_storage(x)
+
+        writes_memory = allocated or (outputs and op._schema.is_mutable)
+        only_allocates = "empty" in op.__name__
+        if not writes_memory or only_allocates:
             return result
-        moved = sum(map(_touched, inputs + outputs))
-        if count := _flop_formula(op):
-            precision = PRECISIONS.get(inputs[0].dtype, "fp32")  # an 8-bit product's result is wider
-            if op is aten.convolution.default:  # cuDNN may use TF32 by default, and matrix products may not
-                rate = self.profile.rates.of("tf32" if precision == "fp32" else precision) * self.efficiency.convolution
-            else:
-                rate = self.profile.rates.of(precision) * self.efficiency.matmul
-            self.spend("linear", moved, count(*args, **kwargs, out_val=result), rate)
+        moved_bytes = sum(map(_distinct_bytes, inputs + outputs))
+        if count_flops := _flop_formula(op):
+            flops = count_flops(*args, **kwargs, out_val=result)
+            precision = _precision(inputs[0])  # not the output's, which is wider for an 8-bit product
+            self.spend("linear", moved_bytes, flops, self._linear_rate(op, precision))
         else:
-            self.spend("other", moved * self.traffic)
+            self.spend("other", moved_bytes * self.traffic)
         return result
 
-    def _hold(self, x: Tensor) -> None:
+    def _linear_rate(self, op: OpOverload, precision: str) -> float:
+        if op is not aten.convolution.default:
+            return self.profile.rates.of(precision) * self.efficiency.matmul
+        if precision == "fp32":  # cuDNN may use TF32 by default, and matrix products may not
+            precision = "tf32"
+        return self.profile.rates.of(precision) * self.efficiency.convolution
+
+    def _track_storage(self, x: Tensor) -> None:
+        """Count its storage as live until Python frees it."""
+        address = storage_id(x)
+        if address in self._live_storages:
+            return
         storage = x.untyped_storage()
-        if (address := storage._cdata) not in self._held:
-            self._held.add(address)
-            self.live += storage.nbytes()
-            self.peak = max(self.peak, self.live)
-            weakref.finalize(storage, self._release, address, storage.nbytes())
+        self._live_storages.add(address)
+        self._live_bytes += storage.nbytes()
+        self.peak = max(self.peak, self._live_bytes)
+        weakref.finalize(storage, self._release_storage, address, storage.nbytes())
 
-    def _release(self, address: int, size: int) -> None:
-        self._held.remove(address)
-        self.live -= size
-
-    def spend(self, kind: str, moved: float, flops: float = 0, rate: float = 1) -> None:
-        busy = max(flops / rate, moved / (self.profile.memory_bandwidth * self.efficiency.memory)) * self.sharers
-        self.cost.add({kind: max(busy, self.profile.operation_seconds), "flops": flops, "bytes": moved})
+    def _release_storage(self, address: int, size: int) -> None:
+        self._live_storages.remove(address)
+        self._live_bytes -= size
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, *, precision: str, return_lse: bool = False, **_: Any
-    ) -> Any:
-        """Stands in for the kernel."""
-        rates, efficiency = self.profile.rates, self.efficiency
-        share = efficiency.attention if plan.dense else efficiency.sparse_attention
-        wide = rates.of(PRECISIONS.get(q.dtype, "fp32")) * share
-        narrow = (
-            wide if precision == "exact" else max(wide, rates.of(precision) * share * efficiency.eight_bit_attention)
-        )
-        # int8 narrows the scores' product, and fp8 the values' too.
-        rate = narrow if precision == "fp8" else 2 / (1 / narrow + 1 / wide)
-        quantised = [
-            torch.empty_like(x, dtype=torch.int8) for x in (q, k, v)[: {"int8": 2, "fp8": 3}.get(precision, 0)]
-        ]
+        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, *, precision: str, return_lse: bool = False, **_: object
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Stands in for `tile_attn`'s `attend`."""
+        # The 8-bit copies stay alive until the output is allocated, as they do in the kernel.
+        to_quantise = {"int8": (q, k), "fp8": (q, k, v)}.get(precision, ())
+        quantised = [torch.empty_like(x, dtype=torch.int8) for x in to_quantise]
         for x in quantised:  # one pass for the scales, and one to round
             self.spend("attention", x.numel() * (2 * q.itemsize + 1))
-        self.spend("attention", 2 * _touched(q) + 2 * _touched(k), 4 * len(q) * plan.pairs * q.shape[-1], rate)
-        if self.profile.cpu:  # the portable kernel's copies take memory, and its efficiency covers their time
-            priced, self.cost = self.cost, Cost()
-            attend(q, k, v, plan, "sdpa", return_lse=return_lse)
-            self.cost = priced
-        out = torch.empty(q.shape, dtype=q.dtype, device=META)
-        return (out, torch.empty(q.shape[:3], device=META)) if return_lse else out
 
-    def transfer_seconds(self, size: float, group: Any) -> float:
+        batch, _tokens, _heads, head_dim = q.shape
+        flops = 4 * batch * plan.pairs * head_dim
+        self.spend("attention", _attention_bytes(q, k), flops, self._attention_rate(q, plan, precision))
+        if self.profile.cpu:  # the portable kernel's copies take memory, and its efficiency covers their time
+            with self._counting_only_memory():
+                attend(q, k, v, plan, "sdpa", return_lse=return_lse)
+
+        out = torch.empty(q.shape, dtype=q.dtype, device=META)
+        if return_lse:
+            return out, torch.empty(q.shape[:3], device=META)
+        return out
+
+    def _attention_rate(self, q: Tensor, plan: Plan, precision: str) -> float:
+        """Half of the FLOPs are in QK^T, which int8 and fp8 speed up, and half in PV, which only fp8 does."""
+        rates = self.profile.rates
+        efficiency = self.efficiency.attention if plan.dense else self.efficiency.sparse_attention
+        exact_rate = rates.of(_precision(q)) * efficiency
+        if precision == "exact":
+            return exact_rate
+        eight_bit_rate = max(exact_rate, rates.of(precision) * efficiency * self.efficiency.eight_bit_attention)
+        if precision == "fp8":
+            return eight_bit_rate
+        return 2 / (1 / eight_bit_rate + 1 / exact_rate)
+
+    @contextmanager
+    def _counting_only_memory(self) -> Iterator[None]:
+        cost = self.cost
+        self.cost = Cost()
+        yield
+        self.cost = cost
+
+    def transfer_seconds(self, size: float, group: dist.ProcessGroup | None) -> float:
         nodes = {rank // self.profile.gpus_per_node for rank in dist.get_process_group_ranks(group)}
         link = self.profile.link if len(nodes) == 1 else self.profile.network
         return link.latency + size / (link.bandwidth * self.efficiency.link)
 
-    def _exchange(
-        self, received: Tensor, sent: Tensor, sizes: list[int], counts: list[int], group: Any, **_: Any
-    ) -> Any:
-        incoming, outgoing = ((sum(parts) - parts[group.rank()]) * sent.itemsize for parts in (sizes, counts))
-        self.cost.add({"collectives": 1, "bytes_received": incoming})
-        done = self._link_free = max(self.cost.seconds, self._link_free) + self.transfer_seconds(
-            max(incoming, outgoing), group
-        )
-        return SimpleNamespace(wait=lambda: self.cost.add({"exchange": max(0, done - self.cost.seconds)}), keeps=sent)
+    def _all_to_all(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        group: dist.ProcessGroup,
+        **_: object,
+    ) -> "_PendingExchange":
+        """Stands in for `dist.all_to_all_single`. Exchanges use the link one after another."""
+        rank = group.rank()
+        bytes_received = (sum(output_split_sizes) - output_split_sizes[rank]) * input.itemsize
+        bytes_sent = (sum(input_split_sizes) - input_split_sizes[rank]) * input.itemsize
+        self.cost.add({"collectives": 1, "bytes_received": bytes_received})
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for context in (
-                torch.no_grad(),
-                patch.object(dist, "all_to_all_single", self._exchange),
-                _StockAttention(self),
-                self,
-            ):
-                stack.enter_context(context)
-            yield
+        starts_at = max(self.cost.seconds, self._link_free_at)
+        ends_at = starts_at + self.transfer_seconds(max(bytes_received, bytes_sent), group)
+        self._link_free_at = ends_at
+        return _PendingExchange(self, ends_at, send_buffer=input)
+
+
+@dataclass(frozen=True)
+class _PendingExchange:
+    """Stands in for `dist.Work`."""
+
+    tracer: Tracer
+    ends_at: float
+    send_buffer: Tensor  # held so that it counts as live, as in a real exchange
+
+    def wait(self) -> None:
+        cost = self.tracer.cost
+        cost.add({"exchange": max(0, self.ends_at - cost.seconds)})
 
 
 class _StockAttention(TorchFunctionMode):
@@ -170,12 +234,16 @@ class _StockAttention(TorchFunctionMode):
         self.tracer = tracer
 
     def __torch_function__(
-        self, function: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if function is not F.scaled_dot_product_attention:
-            return function(*args, **kwargs or {})
-        named = dict(zip(("query", "key"), args)) | (kwargs or {})
-        q, k, tracer = named["query"], named["key"], self.tracer
-        rate = tracer.profile.rates.of(PRECISIONS.get(q.dtype, "fp32")) * tracer.efficiency.attention
-        tracer.spend("attention", 2 * _touched(q) + 2 * _touched(k), 4 * q.numel() * k.shape[-2], rate)
-        return torch.empty_like(q, device=META)
+        self, function: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if function is F.scaled_dot_product_attention:
+            return self._attend(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def _attend(self, query: Tensor, key: Tensor, *_args: object, **_kwargs: object) -> Tensor:
+        tracer = self.tracer
+        flops = 4 * query.numel() * key.shape[-2]
+        flop_rate = tracer.profile.rates.of(_precision(query)) * tracer.efficiency.attention
+        tracer.spend("attention", _attention_bytes(query, key), flops, flop_rate)
+        return torch.empty_like(query, device=META)
