@@ -7,11 +7,12 @@ from pathlib import Path
 import typer
 
 from fastvideo_cli.cli import bench
+from fastvideo_cli.cli.calibrate import calibrate
 from fastvideo_cli.cli.compare import compare
 from fastvideo_cli.cli.doctor import doctor
 from fastvideo_cli.cli.flags import GroupedHelp
 from fastvideo_cli.cli.generate import generate
-from fastvideo_cli.cli.plan import calibrate, plan
+from fastvideo_cli.cli.plan import plan
 from fastvideo_cli.cli.presets import presets
 from fastvideo_cli.cli.strategy import strategy
 
@@ -27,10 +28,10 @@ app = typer.Typer(
     },
 )
 # Flags that are not ours reach `read_flags`, which knows FastVideo's and xDiT's.
-OPEN = {"allow_extra_args": True, "ignore_unknown_options": True}
-app.command(context_settings=OPEN, cls=GroupedHelp)(generate)
+ACCEPT_UNKNOWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(generate)
 app.command()(presets)
-app.command(context_settings=OPEN, cls=GroupedHelp)(plan)
+app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(plan)
 app.command()(calibrate)
 app.command()(compare)
 app.command()(strategy)

@@ -1,16 +1,15 @@
-"""`fastvideo plan` and `fastvideo calibrate`."""
+"""`fastvideo plan`."""
 
 import json
 import os
 import shlex
 import sys
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fastvideo_cli.cli.console import plain, print_table, say
+from fastvideo_cli.cli.console import plain, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.messages import InputError, flag, gigabytes, notice
@@ -18,13 +17,29 @@ from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window
 from fastvideo_cli.settings.schema import REPEATS, Settings, having
 from fastvideo_cli.settings.sources import gather
 
-ASSUMED = {
+if TYPE_CHECKING:
+    from fastvideo_cli.models.family import Family
+    from fastvideo_cli.planning.predict import Planner, Prediction, Recommendation
+    from fastvideo_cli.planning.profile import Profile
+
+# The notice for each setting that a prediction cannot take into account.
+ASSUMPTIONS = {
     "cache_threshold": "What the step cache skips depends on the video. Assuming that it skips nothing.",
     "transformer_path": "The file is not read. Assuming the model's own weights; --weight-dtype fp8 is near an 8-bit "
     "file.",
     "attention_backend": "Attention is priced by the profile's efficiencies, whichever backend runs it.",
     "jobs": "The prediction is for one video with these settings.",
     "prompt_txt": "The prediction is for one video with these settings.",
+}
+# The heading for each key of `Prediction.split`.
+SPLIT_HEADINGS = {
+    "attention": "attention",
+    "linear": "linear",
+    "exchange": "exchange",
+    "other": "other",
+    "offload": "moving",
+    "encoding": "encoding",
+    "decoding": "decoding",
 }
 
 
@@ -45,91 +60,104 @@ def plan(
     from fastvideo_cli.planning.profile import load_profile
 
     profile = load_profile(gpu)
+    _notice_assumptions(overrides)
+    planner = _load_planner(overrides, profile)
+    predictions = planner.predict_all()
+    recommended = planner.recommend(predictions)
+    command_line = None
+    if recommended:
+        placeholders = _placeholder_inputs(overrides, planner.family)
+        command_line = shlex.join([*_generate_command(config or [], flags, recommended), *placeholders])
 
-    for name in (name for name in ASSUMED if overrides.get(name, "auto") not in ("auto", 0)):
-        notice(ASSUMED[name])
+    if as_json:
+        layouts = [asdict(prediction) for prediction in predictions]
+        print(json.dumps({"layouts": layouts, "device": profile.name, "command": command_line}, indent=2))
+        return
+    print(f"Predictions for {plain(profile.name)}, in seconds, without loading or compiling:")
+    _print_predictions(predictions)
+    if recommended and command_line:
+        _print_recommendation(recommended, command_line, profile)
+    else:
+        print("\nNone fits, nor with offloading, 8-bit weights, eight times the GPUs or an eighth of the frames.")
+
+
+def _notice_assumptions(overrides: Overrides) -> None:
+    for name, assumption in ASSUMPTIONS.items():
+        if name in overrides and overrides[name] not in ("auto", 0):
+            notice(assumption)
+
+
+def _load_planner(overrides: Overrides, profile: "Profile") -> "Planner":
     if "torch" not in sys.modules:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # the few real tensors are small, and threads only wait on them
     with importing("torch"):
         from fastvideo_cli.planning.predict import Planner
         from fastvideo_cli.planning.weightless import describe
 
-        planner = Planner(describe(overrides["model_path"]), profile, overrides)
-    predictions = planner.predict_all()
-    change, best = ([], predictions[0]) if predictions[0].fits else planner.smallest_change() or ([], None)
-    words = ["fastvideo", "generate", *(word for name in config or () for word in ("--config", name))]
-    words += _as_flags(
-        {name: value for name, value in flags.items() if name not in LAYOUT and flag(name) not in change}
-    )
-    line = shlex.join([*words, *change, *best.flags, *_missing_inputs(overrides, planner.family)]) if best else None
-    if as_json:
-        print(
-            json.dumps({"layouts": list(map(asdict, predictions)), "device": profile.name, "command": line}, indent=2)
-        )
-        return
-    print(f"Predictions for {plain(profile.name)}, in seconds, without loading or compiling:")
-    columns = ["attention", "linear", "exchange", "other", "offload", "encoding", "decoding"]
-    rows = [
-        [
-            " ".join(one.flags[2:]),
-            f"{one.seconds:.1f}",
-            gigabytes(one.peak_memory_bytes),
-            "yes" if one.fits else "no",
-            gigabytes(one.host_memory_bytes),
-            one.offload,
-        ]
-        + [f"{one.split[name]:.1f}" for name in columns]
-        for one in predictions
-    ]
-    headings = [name.replace("offload", "moving") for name in columns]
-    print_table([["layout", "total", "peak", "fits", "host", "offload", *headings], *rows])
-    if best is None:
-        print("\nNone fits, nor with offloading, 8-bit weights, eight times the GPUs or an eighth of the frames.")
-        return
-    if not predictions[0].fits:
-        print(f"\nNone fits. The smallest change that does is {' '.join([*change, *best.flags])}:", end=" ")
-        print(f"a predicted {best.seconds:.1f} s and {gigabytes(best.peak_memory_bytes)}.")
-    if not profile.cpu and int(best.flags[1]) > profile.gpus_per_node:
-        print("\nThat takes several nodes, so start it with scripts/torchrun_nodes.sh.")
-    print(f"\n{plain(line or '')}")
+        return Planner(describe(overrides["model_path"]), profile, overrides)
 
 
-def _as_flags(layer: Overrides) -> list[str]:
+def _generate_command(configs: list[str], flags: Overrides, recommended: "Recommendation") -> list[str]:
+    """The user's own configs and flags, with the recommended settings and layout in place of theirs."""
+    words = ["fastvideo", "generate"]
+    for config in configs:
+        words += ["--config", config]
+    kept = {name: value for name, value in flags.items() if name not in LAYOUT and name not in recommended.changes}
+    return [*words, *_as_flags(kept), *_recommended_flags(recommended)]
+
+
+def _recommended_flags(recommended: "Recommendation") -> list[str]:
+    changes = {name: value for name, value in recommended.changes.items() if name not in LAYOUT}
+    return [*_as_flags(changes), *recommended.prediction.flags]
+
+
+def _as_flags(overrides: Overrides) -> list[str]:
     words = []
-    for name, value in layer.items():
-        for item in value if name in having(REPEATS) else [value]:
-            text = ",".join(map(str, item)) if isinstance(item, tuple) else str(item)
-            words += [flag(name)] if item is True else [flag(name), text]
+    for name, setting in overrides.items():
+        values = setting if name in having(REPEATS) else [setting]
+        for value in values:
+            words.append(flag(name))
+            if isinstance(value, tuple):
+                words.append(",".join(map(str, value)))
+            elif value is not True:
+                words.append(str(value))
     return words
 
 
-def _missing_inputs(overrides: Overrides, family: Any) -> list[str]:
-    prompt = [] if overrides.keys() & {"prompt", "prompt_txt", "jobs"} else ["--prompt", "YOUR PROMPT"]
-    return prompt + ["--image-path", "YOUR_IMAGE"] * (family.image == "required" and "image_path" not in overrides)
+def _placeholder_inputs(overrides: Overrides, family: "Family") -> list[str]:
+    """Flags for what `generate` needs and a plan does not."""
+    words = []
+    if overrides.keys().isdisjoint({"prompt", "prompt_txt", "jobs"}):
+        words += ["--prompt", "YOUR PROMPT"]
+    if family.image == "required" and "image_path" not in overrides:
+        words += ["--image-path", "YOUR_IMAGE"]
+    return words
 
 
-@command(("device", "overwrite"))
-def calibrate(
-    flags: Overrides,
-    output_path: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
-) -> None:
-    """Measure this machine, in about a minute, as a profile for `fastvideo plan --gpu FILE`."""
-    import yaml
+def _print_predictions(predictions: "list[Prediction]") -> None:
+    table = [["layout", "total", "peak", "fits", "host", "offload", *SPLIT_HEADINGS.values()]]
+    for prediction in predictions:
+        layout = prediction.flags[2:]  # without `--num-gpus N`, which is the same in every row
+        cells = [
+            " ".join(layout),
+            f"{prediction.seconds:.1f}",
+            gigabytes(prediction.peak_memory_bytes),
+            "yes" if prediction.fits else "no",
+            gigabytes(prediction.host_memory_bytes),
+            prediction.offload,
+        ]
+        cells += [f"{prediction.split[kind]:.1f}" for kind in SPLIT_HEADINGS]
+        table.append(cells)
+    print_table(table)
 
-    from fastvideo_cli.cli.ranks import on_ranks
-    from fastvideo_cli.jobs.resolve import resolve_machine
-    from fastvideo_cli.outputs.files import check_new, write_bytes
-    from fastvideo_cli.parallel.devices import check_device
-    from fastvideo_cli.planning import calibrate as calibration
 
-    device = resolve_machine({"model_path": ""} | flags)["device"]
-    check_device(device, 1)
-    if output_path:
-        check_new(output_path, flags.get("overwrite", False), inputs=[])
-    say("Measuring. Keep the machine idle for a minute.")
-    profile = calibration.calibrate(device, on_ranks).model_dump(exclude_none=True)
-    as_json = output_path and output_path.suffix.lower() == ".json"
-    text = json.dumps(profile, indent=2) + "\n" if as_json else yaml.safe_dump(profile, sort_keys=False)
-    if output_path:
-        write_bytes(output_path, text.encode())
-    print(output_path or text.rstrip())
+def _print_recommendation(recommended: "Recommendation", command_line: str, profile: "Profile") -> None:
+    prediction = recommended.prediction
+    if recommended.changes:
+        change = " ".join(_recommended_flags(recommended))
+        cost = f"{prediction.seconds:.1f} s and {gigabytes(prediction.peak_memory_bytes)}"
+        print(f"\nNone fits. The smallest change that does is {change}: a predicted {cost}.")
+    num_gpus = int(prediction.flags[1])  # they begin with `--num-gpus N`
+    if not profile.cpu and num_gpus > profile.gpus_per_node:
+        print("\nThat takes several nodes, so start it with scripts/torchrun_nodes.sh.")
+    print(f"\n{plain(command_line)}")

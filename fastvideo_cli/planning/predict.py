@@ -7,23 +7,24 @@ from functools import cache
 import torch
 
 from fastvideo_cli.denoise.offload import choose_offload
-from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
-from fastvideo_cli.messages import InputError, flag, notice
+from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.layout import Layout, count_ranks, layouts, matching
 from fastvideo_cli.planning.denoising import Denoising, trace_denoising
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
+from fastvideo_cli.planning.tracer import KINDS
 from fastvideo_cli.planning.vae import Stage, trace_decoding, trace_encoding
 from fastvideo_cli.planning.weightless import blank_job, weightless_components
-from fastvideo_cli.settings.overrides import LAYOUT, Overrides, merge
+from fastvideo_cli.settings.overrides import Overrides, merge
 from fastvideo_cli.settings.schema import Settings
 
 RESERVE = 0.05  # of a GPU's memory, for its context, NCCL and the allocator's slack
 PROCESS_BYTES = 2 * 10**9  # of host memory, assumed for a rank's Python, torch, CUDA libraries and pinned buffers
 VIDEO_COPIES = 3  # on a replica's first rank: the pieces as they arrive, unpickled, and joined
+MIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -38,145 +39,219 @@ class Prediction:
     host_memory_bytes: int  # of one node
 
 
+@dataclass(frozen=True)
+class Recommendation:
+    changes: Overrides  # what it takes to fit; empty if the settings fit as they are
+    prediction: Prediction
+
+
 class Planner:
     def __init__(self, family: Family, profile: Profile, overrides: Overrides) -> None:
-        self.family, self.profile = family, profile
-        self.overrides = (
-            {"dtype": "fp32" if profile.cpu else "bf16"} | overrides | {"device": "cpu" if profile.cpu else "cuda"}
-        )
-        self.settings = resolve(
-            resolve_layout(self.overrides | self.layouts(self.overrides)[-1]._asdict(), family), family
-        )
-        products = self.settings.linear_precision
-        if products != "exact" and not profile.cpu and profile.rates.of(products) <= profile.rates.of("bf16"):
-            notice(f"{profile.name} has no faster {products} rate. A GPU without that product refuses the option.")
+        self.family = family
+        self.profile = profile
+        default_dtype = "fp32" if profile.cpu else "bf16"
+        device = "cpu" if profile.cpu else "cuda"
+        self.overrides = {"dtype": default_dtype} | overrides | {"device": device}
+
+        any_layout = self.layouts(self.overrides)[-1]
+        self.settings = resolve(resolve_layout(self.overrides | any_layout._asdict(), family), family)
+        self._notice_missing_rate()
         self.components = weightless_components(family, self.settings)
-        vae = self.components["vae"]
+
         # The layouts share these.
-        self._encoding = cache(lambda shape: trace_encoding(vae, shape, profile))
-        self._decoding = cache(
-            lambda shape, ranks, free: trace_decoding(
-                vae, torch.empty(shape, dtype=vae.dtype, device=META), family, ranks, free, profile
-            )
-        )
+        self._encoding = cache(self._trace_encoding)
+        self._decoding = cache(self._trace_decoding)
+
+    def _notice_missing_rate(self) -> None:
+        profile = self.profile
+        precision = self.settings.linear_precision
+        if precision != "exact" and not profile.cpu and profile.rates.of(precision) <= profile.rates.of("bf16"):
+            notice(f"{profile.name} has no faster {precision} rate. A GPU without that product refuses the option.")
+
+    def _trace_encoding(self, shape: torch.Size) -> Stage:
+        vae = self.components["vae"]
+        return trace_encoding(vae, shape, self.profile)
+
+    def _trace_decoding(self, shape: torch.Size, ranks: int, free_bytes: int) -> Stage:
+        vae = self.components["vae"]
+        latents = torch.empty(shape, dtype=vae.dtype, device=META)
+        return trace_decoding(vae, latents, self.family, ranks, free_bytes, self.profile)
 
     def layouts(self, overrides: Overrides) -> list[Layout]:
-        ranks, guided = (
-            count_ranks(overrides),
-            overrides.get("guidance_scale", self.family.defaults["guidance_scale"]) > 1,
-        )
-        found = matching(
-            overrides, layouts(ranks, ranks if self.profile.cpu else min(ranks, self.profile.gpus_per_node), guided)
-        )
-        return [layout for layout in found if layout.sp_size > 1 or not overrides.get("shard_weights")] or found
+        """Those that agree with `overrides`."""
+        ranks = count_ranks(overrides)
+        guidance_scale = overrides.get("guidance_scale", self.family.defaults["guidance_scale"])
+        candidates = matching(overrides, layouts(ranks, self._ranks_on_node(ranks), guided=guidance_scale > 1))
+        if overrides.get("shard_weights"):
+            sequence_parallel = [layout for layout in candidates if layout.sp_size > 1]
+            return sequence_parallel or candidates
+        return candidates
 
     def predict_all(self) -> list[Prediction]:
         """Those that fit first, and the fastest first among them."""
         predictions = [self.predict(self.overrides, layout) for layout in self.layouts(self.overrides)]
-        return sorted(predictions, key=lambda one: (not one.fits, one.seconds))
+        return sorted(predictions, key=lambda prediction: (not prediction.fits, prediction.seconds))
 
     def predict(self, overrides: Overrides, layout: Layout) -> Prediction:
-        family, profile = self.family, self.profile
-        job = blank_job(overrides | layout._asdict(), family)
-        settings, size = job.settings, footprint(family, job.settings, {})
-        memory = int(profile.memory_bytes / settings.num_gpus if profile.cpu else profile.memory_bytes * (1 - RESERVE))
-        offload = "none" if profile.cpu else choose_offload(settings, size, memory)
-        run = trace_denoising(job, family, self.components, profile)
-        resting, working = self._weights(job, run, size, offload)
+        job = blank_job(overrides | layout._asdict(), self.family)
+        settings = job.settings
+        sizes = footprint(self.family, settings, {})
+        capacity = self._memory_per_rank(settings)
+        offload = "none" if self.profile.cpu else choose_offload(settings, sizes, capacity)
 
-        image = self._encoding(run.encoded_shape) if run.encoded_shape else Stage()
-        decoding = self._decoding(run.vae_shape, settings.num_gpus // settings.dp_size, (memory - resting) >> 20 << 20)
-        split = {kind: run.cost[kind] for kind in ("attention", "linear", "exchange", "other")}
-        # Prefetching hides a transfer behind the computation, as far as that lasts.
-        split["exchange"] += max(0, run.gather_seconds * run.calls - run.cost.seconds)
-        split |= {
-            "offload": self._offload_seconds(run, size, offload, settings.shard_weights),
-            "encoding": self._text_seconds(job, size) + image.seconds,
+        denoising = trace_denoising(job, self.family, self.components, self.profile)
+        resident_weights, denoising_weights = _weights_on_device(settings, denoising, sizes, offload)
+        image_encoding = self._encoding(denoising.encoded_shape) if denoising.encoded_shape else Stage()
+        replica_ranks = settings.num_gpus // settings.dp_size
+        free_bytes = (capacity - resident_weights) // MIB * MIB  # rounded, so that more layouts share a trace
+        decoding = self._decoding(denoising.vae_shape, replica_ranks, free_bytes)
+
+        split = _denoising_split(denoising) | {
+            "offload": self._offload_seconds(settings, denoising, sizes, offload),
+            "encoding": self._text_encoding_seconds(settings, sizes) + image_encoding.seconds,
             "decoding": decoding.seconds,
         }
-        encoders = 0 if offload == "none" else size.encoders
-        peak = max(resting + encoders, resting + image.peak, working + run.peak, resting + decoding.peak)
-        counts: dict[str, float] = {
-            name: round(run.cost[name]) for name in ("flops", "bytes", "collectives", "bytes_received")
-        }
-        counts |= {
-            "seconds": run.cost.seconds,
-            "activation_bytes": run.peak,
-            "weight_bytes": sum(run.blocks) + run.other_weights,
-        }
-        host = self._host_bytes(settings, run, size, offload, peak)
-        return Prediction(sum(split.values()), peak, peak <= memory, layout.flags(), offload, split, counts, host)
+        onloaded_encoders = 0 if offload == "none" else sizes.encoders
+        peak = max(
+            resident_weights + onloaded_encoders,
+            resident_weights + image_encoding.peak,
+            denoising_weights + denoising.peak,
+            resident_weights + decoding.peak,
+        )
+        return Prediction(
+            seconds=sum(split.values()),
+            peak_memory_bytes=peak,
+            fits=peak <= capacity,
+            flags=layout.flags(),
+            offload=offload,
+            split=split,
+            denoising=_denoising_counts(denoising),
+            host_memory_bytes=self._host_bytes(settings, denoising, sizes, offload, peak),
+        )
 
-    def _weights(self, job: Job, run: Denoising, size: Footprint, offload: str) -> tuple[int, int]:
-        """Bytes on the device outside denoising, and during it."""
-        expert, experts = sum(run.blocks) + run.other_weights, len(size.experts)
-        in_use = run.other_weights + 2 * max(run.blocks)  # one block computing, and one arriving
-        resting = size.vae + size.encoders * (offload == "none")
-        if job.settings.shard_weights:
-            resting += experts * expert // job.settings.sp_size
-            return resting, resting + in_use
-        if offload == "none":
-            return resting + experts * expert, resting + experts * expert
-        return resting, resting + (expert if offload == "model" else in_use)
+    def _ranks_on_node(self, ranks: int) -> int:
+        """On the fullest node."""
+        return ranks if self.profile.cpu else min(ranks, self.profile.gpus_per_node)
 
-    def _offload_seconds(self, run: Denoising, size: Footprint, offload: str, sharded: bool) -> float:
+    def _memory_per_rank(self, settings: Settings) -> int:
+        if self.profile.cpu:
+            return int(self.profile.memory_bytes / settings.num_gpus)
+        return int(self.profile.memory_bytes * (1 - RESERVE))
+
+    def _offload_seconds(self, settings: Settings, denoising: Denoising, sizes: Footprint, offload: str) -> float:
         """Weights only go to the device, through pinned memory, at the speed of the slower of the two copies."""
         if offload == "none":
             return 0
         profile = self.profile
-        speed = min(profile.host_bandwidth * profile.efficiencies.link, profile.host_copy_bandwidth)
-        encoders = size.encoders / speed
-        if sharded:
-            return encoders
-        blocks = sum(run.blocks) / speed
-        others = run.other_weights / speed
+        bandwidth = min(profile.host_bandwidth * profile.efficiencies.link, profile.host_copy_bandwidth)
+        encoder_seconds = sizes.encoders / bandwidth
+        if settings.shard_weights:
+            return encoder_seconds
+
+        experts = len(sizes.experts)
+        block_seconds = sum(denoising.blocks) / bandwidth
+        other_seconds = denoising.other_weights / bandwidth
         if offload == "model":
-            return encoders + len(size.experts) * (blocks + others)
-        not_hidden = max(0, run.calls * blocks - run.cost.seconds)
-        return encoders + len(size.experts) * others + not_hidden
+            return encoder_seconds + experts * (block_seconds + other_seconds)
+        return encoder_seconds + experts * other_seconds + _exposed_seconds(block_seconds, denoising)
 
-    def _host_bytes(self, settings: Settings, run: Denoising, size: Footprint, offload: str, peak: int) -> int:
+    def _host_bytes(self, settings: Settings, denoising: Denoising, sizes: Footprint, offload: str, peak: int) -> int:
         """On the fullest node."""
-        ranks = settings.num_gpus if self.profile.cpu else min(settings.num_gpus, self.profile.gpus_per_node)
-        video = settings.num_frames * settings.height * settings.width * 3
-        processes = ranks * PROCESS_BYTES + replicas_on_node(settings, ranks) * VIDEO_COPIES * video
+        ranks = self._ranks_on_node(settings.num_gpus)
+        video_bytes = settings.num_frames * settings.height * settings.width * 3
+        process_bytes = ranks * PROCESS_BYTES + replicas_on_node(settings, ranks) * VIDEO_COPIES * video_bytes
         if self.profile.cpu:
-            return processes + ranks * peak
-        weights = host_weight_bytes(size, settings, offload, ranks, sharers=ranks)
+            return process_bytes + ranks * peak
+        weight_bytes = host_weight_bytes(sizes, settings, offload, ranks, sharers=ranks)
         if offload != "none" and not settings.shard_weights:
-            weights += (ranks - 1) * len(size.experts) * run.other_weights  # only the blocks are shared
-        return processes + weights
+            weight_bytes += (ranks - 1) * len(sizes.experts) * denoising.other_weights  # only the blocks are shared
+        return process_bytes + weight_bytes
 
-    def _text_seconds(self, job: Job, size: Footprint) -> float:
-        """Two operations per weight and token."""
-        settings, profile = job.settings, self.profile
-        flops = 2 * size.encoders / (4 if settings.dtype == "fp32" else 2) * settings.max_sequence_length
-        return (1 + settings.guided) * flops / (profile.rates.of(settings.dtype) * profile.efficiencies.matmul)
+    def _text_encoding_seconds(self, settings: Settings, sizes: Footprint) -> float:
+        bytes_per_weight = 4 if settings.dtype == "fp32" else 2
+        weights = sizes.encoders / bytes_per_weight
+        prompts = 2 if settings.guided else 1
+        flops = 2 * weights * settings.max_sequence_length * prompts
+        flop_rate = self.profile.rates.of(settings.dtype) * self.profile.efficiencies.matmul
+        return flops / flop_rate
 
-    def smallest_change(self) -> tuple[list[str], Prediction] | None:
-        """The first that fits, from those that keep the video to those that change it."""
-        for change in self._changes():
-            overrides = merge(self.overrides, change)
+    def recommend(self, predictions: list[Prediction]) -> Recommendation | None:
+        """The best of `predict_all`'s predictions if it fits, or else the smallest change that does."""
+        if predictions[0].fits:
+            return Recommendation({}, predictions[0])
+        for changes in self._changes_to_try():
+            overrides = merge(self.overrides, changes)
             try:
-                chosen = resolve_layout(overrides, self.family)
-                prediction = self.predict(overrides, Layout(*(chosen[name] for name in Layout._fields)))
+                resolved = resolve_layout(overrides, self.family)
+                layout = Layout(*(resolved[name] for name in Layout._fields))
+                prediction = self.predict(overrides, layout)
             except InputError:
                 continue
             if prediction.fits:
-                flags = [
-                    [flag(name)] + [str(value)] * (value is not True)
-                    for name, value in change.items()
-                    if name not in LAYOUT
-                ]
-                return [word for words in flags for word in words], prediction
+                return Recommendation(changes, prediction)
         return None
 
-    def _changes(self) -> Iterator[Overrides]:
-        ranks, settings = count_ranks(self.overrides), self.settings
-        yield from ({"offload": "model"}, {"shard_weights": True}, {"offload": "block"}, {"weight_dtype": "fp8"})
-        least = {} if settings.shard_weights else {"offload": "block"}
+    def _changes_to_try(self) -> Iterator[Overrides]:
+        """From those that keep the video to those that change it."""
+        yield {"offload": "model"}
+        yield {"shard_weights": True}
+        yield {"offload": "block"}
+        yield {"weight_dtype": "fp8"}
+
+        fewest_weights = {} if self.settings.shard_weights else {"offload": "block"}
+        ranks = count_ranks(self.overrides)
         for factor in (2, 4, 8):
-            yield least | {"num_gpus": ranks * factor, "sp_size": ranks * factor}
-        time = self.family.compression[0]
+            yield fewest_weights | {"num_gpus": ranks * factor, "sp_size": ranks * factor}
+
+        temporal_compression = self.family.compression[0]
+        later_latent_frames = (self.settings.num_frames - 1) // temporal_compression  # the first frame has its own
         for factor in (2, 4, 8):
-            yield least | {"num_frames": (settings.num_frames - 1) // time // factor * time + 1}
+            yield fewest_weights | {"num_frames": 1 + later_latent_frames // factor * temporal_compression}
+
+
+def _transformer_bytes(denoising: Denoising) -> int:
+    return sum(denoising.blocks) + denoising.other_weights
+
+
+def _weights_on_device(settings: Settings, denoising: Denoising, sizes: Footprint, offload: str) -> tuple[int, int]:
+    """Bytes that are resident in every stage, and bytes during denoising."""
+    one_expert = _transformer_bytes(denoising)
+    all_experts = len(sizes.experts) * one_expert
+    block_by_block = denoising.other_weights + 2 * max(denoising.blocks)  # one block computing, and one arriving
+
+    resident = sizes.vae
+    if offload == "none":
+        resident += sizes.encoders
+
+    if settings.shard_weights:
+        resident += all_experts // settings.sp_size
+        onloaded = block_by_block
+    elif offload == "none":
+        resident += all_experts
+        onloaded = 0
+    elif offload == "model":
+        onloaded = one_expert
+    else:
+        onloaded = block_by_block
+    return resident, resident + onloaded
+
+
+def _exposed_seconds(transfer_seconds_per_call: float, denoising: Denoising) -> float:
+    """What is left of the weights' transfers after prefetching has hidden them behind the computation."""
+    return max(0, transfer_seconds_per_call * denoising.calls - denoising.cost.seconds)
+
+
+def _denoising_split(denoising: Denoising) -> dict[str, float]:
+    split = {kind: denoising.cost[kind] for kind in KINDS}
+    split["exchange"] += _exposed_seconds(denoising.gather_seconds, denoising)
+    return split
+
+
+def _denoising_counts(denoising: Denoising) -> dict[str, float]:
+    counts = {name: round(denoising.cost[name]) for name in ("flops", "bytes", "collectives", "bytes_received")}
+    return {
+        **counts,
+        "seconds": denoising.cost.seconds,
+        "activation_bytes": denoising.peak,
+        "weight_bytes": _transformer_bytes(denoising),
+    }
