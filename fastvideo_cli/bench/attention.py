@@ -1,15 +1,14 @@
 """Time every attention backend beside its peers, on one problem and in one run."""
 
-import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from fastvideo_cli.bench.memory import run_with_peak_memory
 from fastvideo_cli.bench.peers import DENSE_PEERS, SPARSE_PEERS, Peer, Run
 from fastvideo_cli.parallel import devices
 from tile_attn.backends import BACKENDS, attend, check_plan, choose_backend
@@ -19,7 +18,8 @@ from tile_attn.plan import Plan, tile_rows
 from tile_attn.quantise import PRECISIONS
 from tile_attn.trials import random_inputs, relative_error
 
-OURS = tuple(name for name in BACKENDS if name != "sage")  # which is dense, and so one of the peers
+OURS = tuple(name for name in BACKENDS if name != "sage")  # sage is dense, and so one of the peers
+EXACT_ONLY = ("flash", "st-attn")  # those of ours without 8-bit kernels
 NAMES = (*DENSE_PEERS, *SPARSE_PEERS, *OURS)
 
 
@@ -56,86 +56,108 @@ def bench_attention(
     repeats: int = 3,
 ) -> list[Row]:
     """`backends` picks from NAMES, beside the dense baseline. By default, everything but the slow reference runs."""
-    for given, known in ((backends, NAMES), (precisions, PRECISIONS)):
-        if unknown := [name for name in given if name not in known]:
-            raise ValueError(f"Cannot time {unknown[0]!r}. Choose from: {', '.join(known)}.")
+    _check_names(backends, NAMES)
+    _check_names(precisions, PRECISIONS)
     if min(repeats, len(windows), head_dim) < 1:
         raise ValueError("The benchmark needs at least one repeat, one head and one channel.")
+
     sparse = Plan(tiling, tuple(windows))
     dense = Plan(tiling, (tiling.tiles,) * len(windows))
     q, k, v = random_inputs(sparse, head_dim, dtype, device)
-    checks = {plan: _checker(q, k, v, plan) for plan in {sparse, dense}}
+    references = {plan: _reference(q, k, v, plan) for plan in {sparse, dense}}
+    contenders = _contenders(backends, precisions, device)
+    plans = {name: dense if name in DENSE_PEERS else sparse for name in contenders}
 
-    rows, runs = {}, {}
-    for name, peer in _contenders(backends, precisions, device).items():
-        plan = dense if name in DENSE_PEERS else sparse
+    rows: dict[str, Row] = {}
+    runs: dict[str, Run] = {}
+    for name, prepare in contenders.items():
         try:
-            run = peer(q, k, v, plan)
-            out, peak = _with_peak_memory(run, device)
-        except Exception as error:  # A peer that fails must not cost the others' figures.
-            reason = str(error.__cause__ or error) if isinstance(error, ValueError) else summary(error)
-            rows[name] = Row(name, skipped=reason)
-        else:
-            rows[name], runs[name] = checks[plan](Row(name, peak_memory=peak), out), run
-            del out
+            run = prepare(q, k, v, plans[name])
+            out, peak_memory = run_with_peak_memory(run, device)
+        except Exception as failure:  # A peer that fails must not cost the others' figures.
+            rows[name] = Row(name, skipped=_skip_reason(failure))
+            continue
+        error, cosine = references[plans[name]].error_and_cosine(out)
+        del out
+        rows[name] = Row(name, error=error, cosine=cosine, peak_memory=peak_memory)
+        runs[name] = run
 
-    # Turn by turn, so that a change in the machine's load or clock falls on all alike.
-    rounds = [{name: _seconds(run, device) for name, run in runs.items()} for _ in range(repeats)]
-    best = {name: min(times[name] for times in rounds) for name in runs}
-    baseline = next((best[name] for name in DENSE_PEERS if name in best), None)
-    for name, seconds in best.items():
-        pairs = (dense if name in DENSE_PEERS else sparse).pairs
-        rows[name] = replace(rows[name], seconds=seconds, tflops=4 * pairs * head_dim / seconds / 1e12)
+    fastest = _fastest_times(runs, repeats, device)
+    baseline = next((fastest[name] for name in DENSE_PEERS if name in fastest), None)
+    for name, seconds in fastest.items():
+        pairs = plans[name].pairs
+        flops = 4 * pairs * head_dim
+        rows[name] = replace(rows[name], seconds=seconds, tflops=flops / seconds / 1e12)
         if baseline:
             speedup = baseline / seconds
             rows[name] = replace(rows[name], speedup=speedup, share_of_ideal=speedup * pairs / dense.pairs)
     return list(rows.values())
 
 
+def _check_names(names: Sequence[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"Cannot time {name!r}. Choose from: {', '.join(known)}.")
+
+
 def _contenders(chosen: Sequence[str], precisions: Sequence[str], device: torch.device) -> dict[str, Peer]:
     baselines = ("dense-cudnn", "dense-sdpa") if device.type == "cuda" else ("dense-sdpa",)
     names = {*baselines, *chosen} if chosen else set(NAMES) - {"reference"}
     contenders = {name: peer for name, peer in (DENSE_PEERS | SPARSE_PEERS).items() if name in names}
+    our_backends = [name for name in OURS if name in names]
     for precision in precisions:
-        for name in (name for name in OURS if name in names):
+        for backend in our_backends:
+            prepare = partial(_prepare_ours, backend, precision)
             if precision == "exact":
-                contenders[name] = partial(_ours, name, precision)
-            elif name not in ("flash", "st-attn"):
-                contenders[f"{name} {precision}"] = partial(_ours, name, precision)
+                contenders[backend] = prepare
+            elif backend not in EXACT_ONLY:
+                contenders[f"{backend} {precision}"] = prepare
     return contenders
 
 
-def _ours(backend: str, precision: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
-    choose_backend(backend, q.device, q.dtype, q.shape[-1], precision)
+def _prepare_ours(backend: str, precision: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
+    choose_backend(backend, q.device, q.dtype, q.shape[-1], precision)  # raises if it cannot run here
     check_plan(backend, plan)
     return partial(attend, q, k, v, plan, backend, precision=precision)
 
 
-def _checker(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Callable[[Row, Tensor], Row]:
-    """Compares an output with the reference on the first, a middle and the last tile."""
-    spans, tiling = tile_rows(plan.tiling, None), plan.tiling
-    tiles = tuple(sorted({0, tiling.number([n // 2 for n in tiling.tiles]), len(spans) - 1}))
-    rows = torch.tensor([row for tile in tiles for row in spans[tile]], device=q.device)
-    wanted = attend(q[:, rows].float(), k, v, replace(plan, query_tiles=tiles), "reference")
-
-    def check(row: Row, out: Tensor) -> Row:
-        got = out[:, rows].double()
-        cosine = torch.cosine_similarity(got.flatten(), wanted.double().flatten(), dim=0).item()
-        return replace(row, error=relative_error(got, wanted), cosine=cosine)
-
-    return check
+def _skip_reason(failure: Exception) -> str:
+    if isinstance(failure, ValueError):  # a refusal, which explains itself
+        return str(failure.__cause__ or failure)
+    return summary(failure)
 
 
-def _with_peak_memory(run: Run, device: torch.device) -> tuple[Tensor, int]:
-    if device.type == "cuda":
-        devices.take_peak_memory(device)
-        before = devices.take_peak_memory(device)  # Just after a reset, the peak is what is held now.
-        return run(), devices.take_peak_memory(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        out = run()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return out, max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+@dataclass(frozen=True)
+class _Reference:
+    """The right output for a few queries."""
+
+    queries: Tensor  # their indices in the sequence
+    output: Tensor
+
+    def error_and_cosine(self, out: Tensor) -> tuple[float, float]:
+        sampled = out[:, self.queries].double()
+        cosine = torch.cosine_similarity(sampled.flatten(), self.output.double().flatten(), dim=0)
+        return relative_error(sampled, self.output), cosine.item()
+
+
+def _reference(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> _Reference:
+    """For the first, the central and the last query tile."""
+    rows_by_tile = tile_rows(plan.tiling, None)
+    central_tile = plan.tiling.number([count // 2 for count in plan.tiling.tiles])
+    last_tile = len(rows_by_tile) - 1
+    tiles = tuple(sorted({0, central_tile, last_tile}))
+    queries = torch.tensor([row for tile in tiles for row in rows_by_tile[tile]], device=q.device)
+    output = attend(q[:, queries].float(), k, v, replace(plan, query_tiles=tiles), "reference")
+    return _Reference(queries, output)
+
+
+def _fastest_times(runs: dict[str, Run], repeats: int, device: torch.device) -> dict[str, float]:
+    """The runs take turns, so that a change in the machine's load or clock falls on all alike."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(repeats):
+        for name, run in runs.items():
+            times[name].append(_seconds(run, device))
+    return {name: min(seconds) for name, seconds in times.items()}
 
 
 def _seconds(run: Run, device: torch.device) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -17,7 +17,10 @@ from torch.autograd.profiler_util import FunctionEvent
 
 from fastvideo_cli.parallel import devices
 
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_addmm_activation")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LINEAR_OPS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_scaled_mm", "_addmm_activation")
 # What `in_span` marks, by its event's name. That must not be a GPU kernel's too, as "attention" is.
 SPANS = {f"span of {kind}": kind for kind in ("attention", "sending", "waiting")}
 
@@ -28,9 +31,16 @@ class StepTime(NamedTuple):
     waiting_seconds: float  # of the exchange
 
 
-def in_span(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def silence_profiler() -> None:
+    """By default it announces each start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+
+def in_span(kind: str, function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, with all that the profiler sees inside it counted as `kind`."""
+
     @wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         with torch.profiler.record_function(f"span of {kind}"):
             return function(*args, **kwargs)
 
@@ -42,28 +52,35 @@ def _kind(event: FunctionEvent) -> str | None:
         return SPANS[event.name]
     if event.name.startswith("aten::") and "scaled_dot_product" in event.name:
         return "attention"
-    is_product = event.name.removeprefix("aten::") in PRODUCTS or event.name == "fastvideo::int8_sums"
-    return "linear" if is_product else None
+    if event.name.removeprefix("aten::") in LINEAR_OPS or event.name == "fastvideo::int8_sums":
+        return "linear"
+    return None
 
 
-def _is_outermost(event: FunctionEvent) -> bool:
+def _is_inside_counted_event(event: FunctionEvent) -> bool:
     parent = event.cpu_parent
-    return parent is None or (_kind(parent) is None and _is_outermost(parent))
+    while parent is not None:
+        if _kind(parent) is not None:
+            return True
+        parent = parent.cpu_parent
+    return False
+
+
+def _microseconds(event: FunctionEvent, device: torch.device) -> float:
+    if device.type == "cpu":
+        return event.cpu_time_total
+    if event.name not in SPANS:
+        return event.device_time_total
+    # A span is listed for the host and for the device. Only the latter covers Triton's launches.
+    return event.time_range.elapsed_us() if event.device_type == DeviceType.CUDA else 0
 
 
 def operator_seconds(events: list[FunctionEvent], device: torch.device) -> dict[str, float]:
     seconds = dict.fromkeys((*SPANS.values(), "linear"), 0.0)
     for event in events:
         kind = _kind(event)
-        if kind is None or not _is_outermost(event):
-            continue
-        if device.type == "cpu":
-            microseconds = event.cpu_time_total
-        elif event.name not in SPANS:
-            microseconds = event.device_time_total
-        else:  # A span is listed for the host and for the device. Only the latter covers Triton's launches.
-            microseconds = event.time_range.elapsed_us() if event.device_type == DeviceType.CUDA else 0
-        seconds[kind] += microseconds / 1e6
+        if kind is not None and not _is_inside_counted_event(event):
+            seconds[kind] += _microseconds(event, device) / 1e6
     return seconds
 
 
@@ -71,14 +88,17 @@ class Meter:
     """Of `steps` steps, the last runs under the profiler, and the fastest of the others is the step's time."""
 
     def __init__(self, device: torch.device, steps: int) -> None:
-        self.device, self.steps = device, steps
+        self.device = device
+        self.steps = steps
         self.times: list[float] = []
         self.received = 0  # bytes, in the last step
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-        self._profile, self._profiling = torch.profiler.profile(acc_events=True), ExitStack()
+        silence_profiler()
+        self._profile = torch.profiler.profile(acc_events=True)
+        self._profiling = ExitStack()
 
     def begin(self) -> None:
-        if len(self.times) == self.steps - 1:
+        is_last_step = len(self.times) == self.steps - 1
+        if is_last_step:
             self.received = 0
             self._profiling.enter_context(self._profile)
         devices.synchronize(self.device)
@@ -92,23 +112,35 @@ class Meter:
 
     @contextmanager
     def exchanges(self) -> Iterator[None]:
-        real = dist.all_to_all_single
+        """Count the bytes that other ranks send, and mark the sending and the waiting for the profiler."""
+        send = in_span("sending", dist.all_to_all_single)
 
-        def counted(
-            received: Tensor, sent: Tensor, sizes: list[int], counts: list[int], group: Any, **options: Any
-        ) -> Any:
-            self.received += (sum(sizes) - sizes[group.rank()]) * received.itemsize
-            work = in_span("sending", real)(received, sent, sizes, counts, group, **options)
+        def counted_all_to_all(
+            output: Tensor,
+            input: Tensor,
+            output_split_sizes: list[int],
+            input_split_sizes: list[int],
+            group: dist.ProcessGroup,
+            async_op: bool,
+        ) -> SimpleNamespace:
+            from_others = sum(output_split_sizes) - output_split_sizes[group.rank()]
+            self.received += from_others * output.itemsize
+            work = send(output, input, output_split_sizes, input_split_sizes, group, async_op=async_op)
             return SimpleNamespace(wait=in_span("waiting", work.wait))
 
-        with patch.object(dist, "all_to_all_single", counted):
+        with patch.object(dist, "all_to_all_single", counted_all_to_all):
             yield
 
     def result(self) -> StepTime:
-        """The profiled step gives each part's share."""
-        seconds, profiled = min(self.times[:-1]), self.times[-1]
-        measured = operator_seconds(self._profile.events() or [], self.device)
-        parts = {name: part * seconds / profiled for name, part in measured.items()}
-        waiting = parts.pop("waiting")
-        parts["exchange"] = parts.pop("sending") + waiting
-        return StepTime(seconds, parts | {"rest": seconds - sum(parts.values())}, waiting)
+        """The profiled step is slower, so it gives only each kind's share."""
+        *unprofiled_times, profiled_time = self.times
+        step_time = min(unprofiled_times)
+        profiled = operator_seconds(self._profile.events() or [], self.device)
+        scaled = {kind: seconds * step_time / profiled_time for kind, seconds in profiled.items()}
+        split = {
+            "attention": scaled["attention"],
+            "linear": scaled["linear"],
+            "exchange": scaled["sending"] + scaled["waiting"],
+        }
+        split["rest"] = step_time - sum(split.values())
+        return StepTime(step_time, split, waiting_seconds=scaled["waiting"])

@@ -5,7 +5,7 @@ A peer gets its inputs in the layout that it likes, and its mask and compilation
 
 from collections.abc import Callable
 from functools import partial
-from math import gcd
+from math import ceil, gcd, lcm
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from tile_attn import flash, sage, st_attn
 from tile_attn.backends import attend, check_plan, choose_backend
 from tile_attn.limits import capability
 from tile_attn.plan import Plan
+
+FLEX_BLOCK = 128  # tokens; FlexAttention's default
 
 Run = Callable[[], Tensor]
 """Computes the output [B, S, H, D]."""
@@ -33,19 +35,20 @@ def dense_sdpa(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
 def dense_cudnn(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     if not q.is_cuda:
         raise ValueError("it needs an NVIDIA GPU")
-    attend = dense_sdpa(q, k, v, plan)
+    sdpa = dense_sdpa(q, k, v, plan)
 
     def run() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return attend()
+            return sdpa()
 
     return run
 
 
 def dense_flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     choose_backend("flash", q.device, q.dtype, q.shape[-1])
-    kernel, q, k, v = flash.kernel(capability(q.device)), q.contiguous(), k.contiguous(), v.contiguous()
-    return lambda: kernel(q, k, v, False)[0]
+    kernel = flash.kernel(capability(q.device))
+    q, k, v = (x.contiguous() for x in (q, k, v))
+    return lambda: kernel(q, k, v, return_lse=False)[0]
 
 
 def dense_sage(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
@@ -57,16 +60,20 @@ def dense_sage(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
 
 def flex(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     # On a CPU it is fastest with a whole tile as its block.
-    tile = gcd(*plan.tiling.tile_tokens)
-    block = tile if q.device.type == "cpu" and tile % 128 == 0 else 128
-    return _compiled_flex(q, k, v, block_mask(plan, (block, block), q.device), {})
+    tile_tokens = gcd(*plan.tiling.tile_tokens)
+    block = tile_tokens if q.device.type == "cpu" and tile_tokens % FLEX_BLOCK == 0 else FLEX_BLOCK
+    mask = block_mask(plan, (block, block), q.device)
+    return _compiled_flex(q, k, v, mask, kernel_options={})
 
 
 def flex_on_flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
-    if 4 not in flash.installed()[0] or not q.is_cuda:
+    flash_versions = flash.installed()[0]
+    if 4 not in flash_versions or not q.is_cuda:
         raise ValueError("it needs flash-attn 4 and an NVIDIA GPU")
-    block = 128 if capability(q.device)[0] == 9 else 256, 128
-    return _compiled_flex(q, k, v, block_mask(plan, block, q.device), {"BACKEND": "FLASH"})
+    is_hopper = capability(q.device)[0] == 9
+    query_block = FLEX_BLOCK if is_hopper else 2 * FLEX_BLOCK
+    mask = block_mask(plan, (query_block, FLEX_BLOCK), q.device)
+    return _compiled_flex(q, k, v, mask, kernel_options={"BACKEND": "FLASH"})
 
 
 def st_attn_alone(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
@@ -90,39 +97,54 @@ SPARSE_PEERS: dict[str, Peer] = {"flex": flex, "flex-flash": flex_on_flash, "st-
 def block_mask(plan: Plan, block: tuple[int, int], device: torch.device) -> BlockMask:
     """FlexAttention's mask, from the tiles: its own builder would evaluate every query-key pair."""
     tiling = plan.tiling
-    seen = torch.stack([tiling.seen(window) for window in plan.windows])
-    tile_of = torch.repeat_interleave(torch.tensor(tiling.tile_tokens))
-    # Rows past the last token belong to one more tile, which nothing sees.
-    tile_of = pad(tile_of, (0, -len(tile_of) % (block[0] * block[1] // gcd(*block))), value=seen.shape[1])
-    seen = pad(seen, (0, 1, 0, 1))
-    rows, columns = (
-        one_hot(tile_of.view(-1, size)[: -(-tiling.tokens // size)], seen.shape[1]).amax(1).float() for size in block
-    )
-    some, full = rows @ seen.float() @ columns.T > 0, rows @ (~seen).float() @ columns.T == 0
-    partly = some & ~full
-    seen, tile_of = seen.to(device), tile_of.to(device)
+    visible = torch.stack([tiling.seen(window) for window in plan.windows])  # [head, query tile, key tile]
+    tile_of_token = torch.repeat_interleave(torch.tensor(tiling.tile_tokens))
 
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = blocks[None].to(device, torch.int32)
-        return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
+    # The padding up to whole blocks belongs to one more tile, which sees nothing and which nothing sees.
+    padding_tile = visible.shape[1]
+    padding = -len(tile_of_token) % lcm(*block)
+    tile_of_token = pad(tile_of_token, (0, padding), value=padding_tile)
+    visible = pad(visible, (0, 1, 0, 1))
 
-    def visible(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return seen[head, tile_of[query], tile_of[key]]
+    def tiles_in_blocks(block_size: int) -> Tensor:
+        """[block, tile]: 1 where the block has a token of the tile."""
+        blocks = tile_of_token.view(-1, block_size)[: ceil(tiling.tokens / block_size)]
+        return one_hot(blocks, padding_tile + 1).amax(dim=1).float()
+
+    query_tiles, key_tiles = map(tiles_in_blocks, block)
+    visible_pairs = query_tiles @ visible.float() @ key_tiles.T  # of tiles, as [head, query block, key block]
+    hidden_pairs = query_tiles @ (~visible).float() @ key_tiles.T
+    full_blocks = hidden_pairs == 0
+    partial_blocks = (visible_pairs > 0) & ~full_blocks
+
+    visible = visible.to(device)
+    tile_of_token = tile_of_token.to(device)
+
+    def mask_mod(sample: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return visible[head, tile_of_token[query], tile_of_token[key]]
 
     return BlockMask.from_kv_blocks(
-        *listed(partly),
-        *listed(full),
+        *_counts_and_indices(partial_blocks, device),
+        *_counts_and_indices(full_blocks, device),
         BLOCK_SIZE=block,
-        mask_mod=visible if partly.any() else None,
+        mask_mod=mask_mod if partial_blocks.any() else None,
         seq_lengths=(tiling.tokens, tiling.tokens),
     )
 
 
-def _compiled_flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, options: dict) -> Run:
+def _counts_and_indices(blocks: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """BlockMask's form of [head, query block, key block]: how many key blocks are set, and those first."""
+    blocks = blocks[None].to(device, torch.int32)
+    counts = blocks.sum(dim=-1)
+    indices = blocks.argsort(dim=-1, descending=True, stable=True)
+    return counts.int(), indices.int()
+
+
+def _compiled_flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, kernel_options: dict[str, str]) -> Run:
     # Past its limit of recompilations torch would run it uncompiled; with `fullgraph` it raises.
     compiled: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    call = partial(compiled, *_heads_first(q, k, v), block_mask=mask, kernel_options=options)
-    call()
+    call = partial(compiled, *_heads_first(q, k, v), block_mask=mask, kernel_options=kernel_options)
+    call()  # compiles
     return lambda: call().transpose(1, 2)
 
 

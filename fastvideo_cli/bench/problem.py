@@ -1,5 +1,7 @@
 """What a benchmark measures, from its flags."""
 
+from typing import NamedTuple
+
 import torch
 
 from fastvideo_cli.attention.strategy import Windows, read_strategy
@@ -15,36 +17,60 @@ from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.weights.quantized import check_products
 from tile_attn.geometry import Tiling, Triple
 
+DEFAULT_WINDOW = (3, 3, 3)
+DEFAULT_HEADS = 24
+DEFAULT_HEAD_DIM = 128
+SPARSITY_SETTINGS = ("attention", "window", "tile", "dense_steps", "mask_strategy_file_path")
+
+
+class AttentionProblem(NamedTuple):
+    """The positional arguments of `bench_attention`."""
+
+    tiling: Tiling
+    windows: Windows
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def density(self) -> float:
+        return sum(map(self.tiling.density, self.windows)) / len(self.windows)
+
 
 def attention_problem(
     overrides: Overrides, grid: Triple | None, heads: int | None, head_dim: int | None
-) -> tuple[Tiling, Windows, int, torch.dtype, torch.device]:
+) -> AttentionProblem:
+    """Without a `grid`, the model and its video size give one."""
     overrides = resolve_machine({"model_path": ""} | overrides)
-    devices.check_device(overrides["device"], 1)
+    devices.check_device(overrides["device"], local_ranks=1)
     if grid is None:
         family = describe(overrides["model_path"])
         if family.linear_attention:
             raise InputError(f"{family.name} has linear attention, which these backends do not serve.")
-        size = {
-            name: value
-            for name, value in overrides.items()
-            if name not in ("attention", "window", "tile", "dense_steps", "mask_strategy_file_path")
-        }
-        grid, heads, head_dim = family.grid(resolve(size, family)), heads or family.heads, head_dim or family.head_dim
-    windows: Windows = (overrides.get("window", (3, 3, 3)),) * (heads or 24)
-    if path := overrides.get("mask_strategy_file_path"):
-        strategy = read_strategy(path)
-        steps, layers, own_heads = strategy.shape
-        row = strategy.windows(steps // 2, steps, layers // 2)
-        windows = tuple(row[head % own_heads] for head in range(heads or own_heads))
-    tiling = Tiling(grid, overrides.get("tile", DEFAULT_TILE))
-    return (
-        tiling,
-        windows,
-        head_dim or 128,
-        devices.DTYPES[overrides["dtype"]],
-        devices.claim_device(overrides["device"]),
+        dense_overrides = {name: value for name, value in overrides.items() if name not in SPARSITY_SETTINGS}
+        grid = family.grid(resolve(dense_overrides, family))
+        heads = heads or family.heads
+        head_dim = head_dim or family.head_dim
+    windows = _windows(overrides, heads)
+    return AttentionProblem(
+        tiling=Tiling(grid, overrides.get("tile", DEFAULT_TILE)),
+        windows=windows,
+        head_dim=head_dim or DEFAULT_HEAD_DIM,
+        dtype=devices.DTYPES[overrides["dtype"]],
+        device=devices.claim_device(overrides["device"]),
     )
+
+
+def _windows(overrides: Overrides, heads: int | None) -> Windows:
+    """A strategy file gives those of its middle step and layer, repeated if it has too few heads."""
+    path = overrides.get("mask_strategy_file_path")
+    if not path:
+        window = overrides.get("window", DEFAULT_WINDOW)
+        return (window,) * (heads or DEFAULT_HEADS)
+    strategy = read_strategy(path)
+    steps, layers, file_heads = strategy.shape
+    middle = strategy.windows(steps // 2, steps, layers // 2)
+    return tuple(middle[head % file_heads] for head in range(heads or file_heads))
 
 
 def step_problem(overrides: Overrides, layers: int | None, repeats: int) -> tuple[Family, Job]:

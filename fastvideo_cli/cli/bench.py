@@ -3,26 +3,33 @@
 import json
 from dataclasses import asdict
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
-from fastvideo_cli.messages import InputError, gigabytes, times
-from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window, read_value
+from fastvideo_cli.messages import EXIT_OK, InputError, gigabytes, times
+from fastvideo_cli.settings.overrides import Overrides, fixed_window, read_value
 from fastvideo_cli.settings.sources import gather
+
+if TYPE_CHECKING:
+    from fastvideo_cli.bench.attention import Row
+    from fastvideo_cli.jobs.job import Job
+    from fastvideo_cli.models.family import Family
 
 app = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
 Repeats = Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs; the fastest counts.")]
-SIZE = ("model_path", "height", "width", "num_frames", "device", "dtype")
-SPARSITY = ("attention", "window", "tile", "mask_strategy_file_path", "attention_backend", "attention_precision")
-SPEED_UPS = ("weight_dtype", "linear_precision", "compile")
-STEP = (*SIZE, *SPARSITY, *LAYOUT[:-1], "guidance_scale", "shard_weights", "kv_exchange", *SPEED_UPS)
+
+PROBLEM_FLAGS = ("model_path", "height", "width", "num_frames", "device", "dtype")
+MASK_FLAGS = ("window", "tile", "mask_strategy_file_path")
+ATTENTION_FLAGS = ("attention", *MASK_FLAGS, "attention_backend", "attention_precision")
+RANK_FLAGS = ("num_gpus", "sp_size", "ring_degree", "cfg_parallel", "guidance_scale", "shard_weights", "kv_exchange")
+SPEED_UP_FLAGS = ("weight_dtype", "linear_precision", "compile")
 
 
 @app.command()
-@command((*SIZE, "window", "tile", "mask_strategy_file_path"))
+@command((*PROBLEM_FLAGS, *MASK_FLAGS))
 def attention(
     flags: Overrides,
     config: Configs = None,
@@ -36,54 +43,81 @@ def attention(
 ) -> None:
     """Time every attention backend beside its peers, on one mask. A strategy file gives its middle row."""
     overrides = fixed_window(gather(config or (), flags))
-    if bool(grid) == ("model_path" in overrides) or (grid and overrides.keys() & {"height", "width", "num_frames"}):
-        raise InputError(
-            "Give either --grid, like 30,48,80, or a model and its size, like --config wan2.1-t2v-14b-sta."
-        )
+    _check_grid_or_model(grid, overrides)
 
     from fastvideo_cli.bench.attention import bench_attention
     from fastvideo_cli.bench.problem import attention_problem
     from fastvideo_cli.parallel import devices
 
-    problem = attention_problem(overrides, read_value("tile", grid, "--grid") if grid else None, heads, head_dim)
-    tiling, windows, head_dim, dtype, device = problem
+    token_grid = read_value("tile", grid, "--grid") if grid else None  # a grid is written like a tile
+    problem = attention_problem(overrides, token_grid, heads, head_dim)
     try:
         rows = bench_attention(*problem, backends=backend or (), precisions=precision or ("exact",), repeats=repeats)
     except ValueError as error:
         raise InputError(str(error)) from None
-    density = sum(map(tiling.density, windows)) / len(windows)
-    about: dict[str, Any] = {
-        "device": devices.device_name(device),
-        "dtype": str(dtype),
-        "grid": tiling.grid,
-        "tile": tiling.tile_size,
-    }
-    about |= {"windows": list(map(tiling.clip, windows)), "head_dim": head_dim, "density": density}
+
+    device_name = devices.device_name(problem.device)
+    tiling = problem.tiling
     if as_json:
-        print(json.dumps(about | {"rows": list(map(asdict, rows))}, indent=2))
+        report = {
+            "device": device_name,
+            "dtype": str(problem.dtype),
+            "grid": tiling.grid,
+            "tile": tiling.tile_size,
+            "windows": [tiling.clip(window) for window in problem.windows],
+            "head_dim": problem.head_dim,
+            "density": problem.density,
+            "rows": [asdict(row) for row in rows],
+        }
+        print(json.dumps(report, indent=2))
         return
-    print(f"{about['device']}, {dtype}, grid {times(*tiling.grid)}, {len(windows)} heads of {head_dim}")
-    print(f"The mask's density is {density:.3f}.")
-    table = [("", "ms", "TFLOP/s", "speed-up", "of ideal", "error", "cosine", "MB")]
-    for row in (row for row in rows if row.seconds):
-        figures = (
-            1e3 * (row.seconds or 0),
-            row.tflops,
-            row.speedup,
-            row.share_of_ideal,
-            row.error,
-            row.cosine,
-            (row.peak_memory or 0) / 1e6,
+    shape = f"grid {times(*tiling.grid)}, {len(problem.windows)} heads of {problem.head_dim}"
+    print(f"{device_name}, {problem.dtype}, {shape}")
+    print(f"The mask's density is {problem.density:.3f}.")
+    _print_rows(rows)
+
+
+def _check_grid_or_model(grid: str | None, overrides: Overrides) -> None:
+    if grid:
+        valid = overrides.keys().isdisjoint({"model_path", "height", "width", "num_frames"})
+    else:
+        valid = "model_path" in overrides
+    if not valid:
+        raise InputError(
+            "Give either --grid, like 30,48,80, or a model and its size, like --config wan2.1-t2v-14b-sta."
         )
-        formats = (".2f", ".3g", ".2f", ".0%", ".1e", ".5f", ".0f")
-        table.append((row.name, *("" if x is None else format(x, spec) for x, spec in zip(figures, formats))))  # type: ignore[arg-type]
+
+
+def _print_rows(rows: "list[Row]") -> None:
+    table = [["", "ms", "TFLOP/s", "speed-up", "of ideal", "error", "cosine", "MB"]]
+    for row in rows:
+        if not row.seconds:
+            continue
+        milliseconds = 1e3 * row.seconds
+        megabytes = (row.peak_memory or 0) / 1e6
+        cells = [
+            row.name,
+            _cell(milliseconds, ".2f"),
+            _cell(row.tflops, ".3g"),
+            _cell(row.speedup, ".2f"),
+            _cell(row.share_of_ideal, ".0%"),
+            _cell(row.error, ".1e"),
+            _cell(row.cosine, ".5f"),
+            _cell(megabytes, ".0f"),
+        ]
+        table.append(cells)
     print_table(table)
-    for row in (row for row in rows if row.skipped):
-        print(f"Not run: {row.name}: {row.skipped}")
+    for row in rows:
+        if row.skipped:
+            print(f"Not run: {row.name}: {row.skipped}")
+
+
+def _cell(figure: float | None, format_spec: str) -> str:
+    return "" if figure is None else format(figure, format_spec)
 
 
 @app.command()
-@command(STEP)
+@command((*PROBLEM_FLAGS, *ATTENTION_FLAGS, *RANK_FLAGS, *SPEED_UP_FLAGS))
 def step(
     flags: Overrides,
     config: Configs = None,
@@ -99,45 +133,39 @@ def step(
     from fastvideo_cli.cli.ranks import on_ranks
 
     family, job = step_problem(overrides, layers, repeats)
-    raise typer.Exit(
-        on_ranks(partial(_time_step, family, job, stock, as_json), job.settings.num_gpus, job.settings.device)
-    )
+    work = partial(_step_on_rank, family, job, with_stock=stock, as_json=as_json)
+    raise typer.Exit(on_ranks(work, job.settings.num_gpus, job.settings.device))
 
 
-def _time_step(family: Any, job: Any, stock: bool, as_json: bool) -> int:
-    from fastvideo_cli.bench.step import time_ours, time_stock
+def _step_on_rank(family: "Family", job: "Job", *, with_stock: bool, as_json: bool) -> int:
+    from fastvideo_cli.bench.step_report import measure_step
     from fastvideo_cli.parallel import devices
     from fastvideo_cli.parallel.mesh import init_mesh
 
-    settings = job.settings
-    mesh = init_mesh(devices.claim_device(settings.device), settings)
-    result = time_ours(family, job, mesh)
-    theirs = mesh.replica.run_on_rank0(lambda: time_stock(family, job, mesh.device) if stock else None)
-    result |= {"stock_seconds": theirs and theirs.seconds, "stock_split": theirs and theirs.split}
-    result |= {"device": devices.device_name(mesh.device), "layers": family.layers, "grid": family.grid(settings)}
-    result |= {"dtype": settings.dtype, "layout": settings.model_dump(include=set(LAYOUT))}
+    device = devices.claim_device(job.settings.device)
+    mesh = init_mesh(device, job.settings)
+    report = measure_step(family, job, mesh, with_stock=with_stock)
     if mesh.replica.rank == 0:
-        print(json.dumps(result, indent=2) if as_json else _describe_step(result), flush=True)
-    return 0
+        print(json.dumps(report, indent=2) if as_json else _describe_step(report), flush=True)
+    return EXIT_OK
 
 
-def _describe_step(result: dict[str, Any]) -> str:
-    seconds = result["seconds"]
+def _describe_step(report: dict[str, Any]) -> str:
+    seconds = report["seconds"]
+    machine = f"{report['layout']['num_gpus']} × {report['device']}, {report['dtype']}"
+    model = f"{report['layers']} layers, grid {times(*report['grid'])}"
     lines = [
-        f"{result['layout']['num_gpus']} × {result['device']}, {result['dtype']}, {result['layers']} layers, "
-        f"grid {times(*result['grid'])}, {result['backend']} at density {result['density']:.3f}",
+        f"{machine}, {model}, {report['backend']} at density {report['density']:.3f}",
         f"step       {seconds:8.3f} s",
-        *_describe_split(result["split"], seconds),
+        *_describe_split(report["split"], seconds),
     ]
-    if result["bytes_received"]:
-        lines.append(
-            f"A rank receives {gigabytes(result['bytes_received'])} and waits {result['waiting_seconds']:.3f} s."
-        )
-    if stock := result["stock_seconds"]:
-        lines.append(f"diffusers  {stock:8.3f} s  ({stock / seconds:.2f} × ours)")
-        lines += _describe_split(result["stock_split"], stock)
+    if received := report["bytes_received"]:
+        lines.append(f"A rank receives {gigabytes(received)} and waits {report['waiting_seconds']:.3f} s.")
+    if stock_seconds := report["stock_seconds"]:
+        lines.append(f"diffusers  {stock_seconds:8.3f} s  ({stock_seconds / seconds:.2f} × ours)")
+        lines += _describe_split(report["stock_split"], stock_seconds)
     return "\n".join(lines)
 
 
-def _describe_split(split: dict[str, float], seconds: float) -> list[str]:
-    return [f"  {name:9}{part:8.3f} s  {part / seconds:4.0%}" for name, part in split.items()]
+def _describe_split(split: dict[str, float], total: float) -> list[str]:
+    return [f"  {kind:9}{seconds:8.3f} s  {seconds / total:4.0%}" for kind, seconds in split.items()]

@@ -3,74 +3,91 @@
 import platform
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING
 
 import typer
 
 from fastvideo_cli.cli.flags import command
-from fastvideo_cli.messages import InputError, RunError, gigabytes, is_first_rank
+from fastvideo_cli.messages import EXIT_BAD_INPUT, EXIT_OK, InputError, gigabytes, is_first_rank
 from fastvideo_cli.settings.overrides import Overrides
 
+if TYPE_CHECKING:
+    import torch
+
+HEAD_DIMS = (64, 128)
 OPTIONAL = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "st-attn", "fastvideo-kernel", "sageattention")
 
 
 @command(("num_gpus", "device", "dtype"))
 def doctor(flags: Overrides) -> None:
     """Check this machine: devices, versions, attention backends and an exchange between ranks."""
-    import torch
-
     from fastvideo_cli.cli.ranks import on_ranks
     from fastvideo_cli.jobs.resolve import resolve_machine
-    from fastvideo_cli.outputs.record import versions
-    from fastvideo_cli.parallel import devices
+    from fastvideo_cli.parallel.devices import check_device
     from fastvideo_cli.parallel.layout import local_ranks
 
-    overrides = resolve_machine({"model_path": ""} | flags)
+    machine = resolve_machine({"model_path": ""} | flags)
     if is_first_rank():
-        print(
-            f"System: {platform.platform()}, {torch.get_num_threads()} threads, {gigabytes(devices.host_memory())} free"
-        )
-        print("Versions: " + ", ".join(f"{name} {number}" for name, number in versions().items()))
-        print("Optional: " + ", ".join(f"{name} {_version(name)}" for name in OPTIONAL))
-        print(*devices.describe_gpus(), sep="\n", flush=True)
+        _print_system()
     try:
-        devices.check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
+        check_device(machine["device"], local_ranks(machine["num_gpus"]))
     except InputError as error:
         print(f"Problem: {error}")
-        raise typer.Exit(2) from None
-    raise typer.Exit(on_ranks(partial(_examine, overrides), overrides["num_gpus"], overrides["device"]))
+        raise typer.Exit(EXIT_BAD_INPUT) from None
+    check = partial(_check_on_rank, machine["device"], machine["dtype"])
+    raise typer.Exit(on_ranks(check, machine["num_gpus"], machine["device"]))
 
 
-def _version(name: str) -> str:
+def _print_system() -> None:
+    import torch
+
+    from fastvideo_cli.outputs.record import versions
+    from fastvideo_cli.parallel import devices
+
+    free_memory = gigabytes(devices.host_memory())
+    print(f"System: {platform.platform()}, {torch.get_num_threads()} threads, {free_memory} free")
+    print("Versions: " + ", ".join(f"{name} {number}" for name, number in versions().items()))
+    print("Optional: " + ", ".join(f"{name} {_installed_version(name)}" for name in OPTIONAL))
+    print(*devices.describe_gpus(), sep="\n", flush=True)
+
+
+def _installed_version(package: str) -> str:
     try:
-        return version(name)
+        return version(package)
     except PackageNotFoundError:
         return "absent"
 
 
-def _examine(overrides: Overrides) -> int:
-    import torch
-
-    from fastvideo_cli.parallel import all_to_all_4D, devices
+def _check_on_rank(device_name: str, dtype_name: str) -> int:
+    from fastvideo_cli.bench.exchange import check_all_to_all
+    from fastvideo_cli.parallel import devices
     from fastvideo_cli.parallel.mesh import init_world
+
+    device = devices.claim_device(device_name)
+    world = init_world(device)
+    if world.rank == 0:
+        _print_backends(device, dtype_name)
+
+    if world.size > 1:
+        check_all_to_all(world, device)
+        outcome = f"passed on {world.size} ranks over {devices.collective_backend(device)}"
+    else:
+        outcome = "not tried; pass --num-gpus 2 or more"
+    if world.rank == 0:
+        print(f"Exchange: {outcome}", flush=True)
+    return EXIT_OK
+
+
+def _print_backends(device: "torch.device", dtype_name: str) -> None:
+    from fastvideo_cli.parallel.devices import DTYPES
     from tile_attn.backends import backend_status, choose_backend
 
-    device, dtype = devices.claim_device(overrides["device"]), devices.DTYPES[overrides["dtype"]]
-    ranks = init_world(device)
+    dtype = DTYPES[dtype_name]
     lines = []
-    for head_dim in (64, 128) if ranks.rank == 0 else ():
+    for head_dim in HEAD_DIMS:
         chosen = choose_backend("auto", device, dtype, head_dim)
-        lines.append(f"Backends on {device}, {overrides['dtype']}, head size {head_dim} (auto takes {chosen}):")
+        lines.append(f"Backends on {device}, {dtype_name}, head size {head_dim} (auto takes {chosen}):")
         for name, obstacle in backend_status(device, dtype, head_dim).items():
-            lines.append(f"  {name:10} {f'not usable: {obstacle}' if obstacle else 'usable, self-check passed'}")
-    if ranks.rank == 0:
-        print(*lines, sep="\n", flush=True)
-    if ranks.size > 1:
-        ranks.all_gather_object(None)
-        whole = torch.arange(1001 * 7 * 8, device=device).view(1, 1001, 7, 8).float()
-        arrived = all_to_all_4D(whole.tensor_split(ranks.size, 1)[ranks.rank])
-        if not all(ranks.all_gather_object(torch.equal(arrived, whole.tensor_split(ranks.size, 2)[ranks.rank]))):
-            raise RunError("The exchange between ranks delivered wrong values.")
-    if ranks.rank == 0:
-        passed = f"passed on {ranks.size} ranks over {devices.collective_backend(device)}"
-        print(f"Exchange: {passed if ranks.size > 1 else 'not tried; pass --num-gpus 2 or more'}", flush=True)
-    return 0
+            status = f"not usable: {obstacle}" if obstacle else "usable, self-check passed"
+            lines.append(f"  {name:10} {status}")
+    print(*lines, sep="\n", flush=True)

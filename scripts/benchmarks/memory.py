@@ -4,15 +4,17 @@ import multiprocessing.forkserver
 import resource
 import sys
 import tempfile
+from collections.abc import Callable
+from math import prod
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 from diffusers import WanTransformer3DModel
-from torch.profiler import ProfilerActivity, profile
 
 from fastvideo_cli.api.accelerate import accelerate_pipeline
+from fastvideo_cli.bench.memory import run_with_peak_memory
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Mesh
@@ -24,75 +26,81 @@ from fastvideo_cli.planning.weightless import (
     weightless_pipeline,
     with_layers,
 )
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.weights.build import WeightSpec, build_transformer, empty_model
 from fastvideo_cli.weights.files import folder_weights
 
 CPU = torch.device("cpu")
+FORKSERVER = multiprocessing.get_context("forkserver")
 
 
-def peak_of(work: Any) -> int:
-    """The most bytes of tensors that `work` holds at once, by the profiler's record of the allocator."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
-        work()
-    events = sorted(
-        (e.start_ns(), e.nbytes()) for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"
-    )  # type: ignore[union-attr]
-    return int(torch.tensor([size for _, size in events]).cumsum(0).max())
+def peak_of(work: Callable[[], object]) -> int:
+    _, peak = run_with_peak_memory(work, CPU)
+    return peak
+
+
+def pipeline_peak(family: Family, job: Job, *, accelerated: bool) -> int:
+    empty = empty_model(family.config)
+    transformer = type(empty).from_config(empty.config)  # with random weights
+    components = weightless_components(family, job.settings)
+    pipe = weightless_pipeline(components, transformer, family, job, CPU)
+    arguments = family.arguments(pipe, job.settings) | blank_embeddings(family, job.settings, CPU)
+    if accelerated:
+        pipe = accelerate_pipeline(pipe)
+    return peak_of(lambda: pipe(**arguments, output_type="latent"))
 
 
 def attention_memory() -> None:
     """One block of two heads, so that attention is what grows."""
-    full = with_layers(describe("hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"), 1)
-    family = type(full)({**full.configs, "transformer": {**full.config, "num_attention_heads": 2}})
-    transformer = empty_model(family.config)
+    one_block = with_layers(describe("hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"), 1)
+    two_heads = {**one_block.config, "num_attention_heads": 2}
+    family = type(one_block)({**one_block.configs, "transformer": two_heads})
+    one_step = {"model_path": "x", "dtype": "fp32", "num_inference_steps": 1, "guidance_scale": 1}
     print("tokens  stock MB  ours MB")
     for frames in (5, 13, 29):
-        job = blank_job(
-            {"model_path": "x", "dtype": "fp32", "num_frames": frames, "num_inference_steps": 1, "guidance_scale": 1},
-            family,
-        )
-        peaks = []
-        for ours in (False, True):
-            model = type(transformer).from_config(transformer.config)
-            pipe = weightless_pipeline(weightless_components(family, job.settings), model, family, job, CPU)
-            arguments = family.arguments(pipe, job.settings) | blank_embeddings(family, job.settings, CPU)
-            pipe = accelerate_pipeline(pipe) if ours else pipe
-            peaks.append(peak_of(lambda pipe=pipe, arguments=arguments: pipe(**arguments, output_type="latent")))
-        print(f"{torch.Size(family.grid(job.settings)).numel():6}  {peaks[0] / 1e6:8.0f}  {peaks[1] / 1e6:7.0f}")
+        job = blank_job(one_step | {"num_frames": frames}, family)
+        tokens = prod(family.grid(job.settings))
+        stock = pipeline_peak(family, job, accelerated=False)
+        ours = pipeline_peak(family, job, accelerated=True)
+        print(f"{tokens:6}  {stock / 1e6:8.0f}  {ours / 1e6:7.0f}")
 
 
-def load(family: Family, folder: Any, settings: dict[str, str]) -> None:
+def save_random_transformer(family: Family, folder: str) -> None:
+    transformer: WanTransformer3DModel = empty_model(family.config).to_empty(device="cpu")
+    for weight in transformer.parameters():
+        count = weight.numel()
+        values = torch.randn(1024).repeat(count // 1024 + 1)  # much faster than drawing them all
+        weight.view(-1).copy_(values[:count])
+    transformer.save_pretrained(folder, max_shard_size="1GB")
+
+
+def measure_loading(family: Family, folder: Path, overrides: Overrides) -> None:
+    """Needs a process of its own, since a process's peak cannot be reset."""
     empty_model(family.config)  # the imports are not the weights' doing
-    before, resolved = psutil.Process().memory_info().rss, resolve({"model_path": "x", **settings}, family)
-    model = build_transformer(WeightSpec(family.config, folder_weights(folder)), family, resolved, Mesh(CPU), CPU)
-    held, growth = (
-        sum(x.nbytes for x in model.parameters()),
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before,
-    )
-    print(f"{settings}: {held / 1e9:.2f} GB held, growth {growth / held:.2f} times that")
+    rss_before = psutil.Process().memory_info().rss
+    settings = resolve({"model_path": "x", **overrides}, family)
+    spec = WeightSpec(family.config, folder_weights(folder))
+    transformer = build_transformer(spec, family, settings, Mesh(CPU), CPU)
+    held = sum(weight.nbytes for weight in transformer.parameters())
+    peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    growth = peak_rss - rss_before
+    print(f"{overrides}: {held / 1e9:.2f} GB held, growth {growth / held:.2f} times that")
 
 
 def loading_memory() -> None:
     """Wan 1.3B, stored in fp32 as the Hub's is."""
-
     family = describe("Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
     with tempfile.TemporaryDirectory() as folder:
-        model: WanTransformer3DModel = empty_model(family.config).to_empty(device="cpu")
-        for weight in model.parameters():
-            weight.view(-1).copy_(torch.randn(1 << 10).repeat(weight.numel() // 1024 + 1)[: weight.numel()])
-        model.save_pretrained(folder, max_shard_size="1GB")
-        del model, weight
-        for settings in ({"dtype": "bf16"}, {"dtype": "bf16", "weight_dtype": "fp8"}):
-            process = multiprocessing.get_context("forkserver").Process(
-                target=load, args=(family, Path(folder), settings)
-            )
+        save_random_transformer(family, folder)
+        for overrides in ({"dtype": "bf16"}, {"dtype": "bf16", "weight_dtype": "fp8"}):
+            process = FORKSERVER.Process(target=measure_loading, args=(family, Path(folder), overrides))
             process.start()
             process.join()
 
 
 if __name__ == "__main__":
-    multiprocessing.get_context("forkserver").set_forkserver_preload(["__main__"])
+    FORKSERVER.set_forkserver_preload(["__main__"])
     multiprocessing.forkserver.ensure_running()  # while this process is small, since a child inherits its peak
-    parts = {"attention": attention_memory, "loading": loading_memory}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    benchmarks = {"attention": attention_memory, "loading": loading_memory}
+    for name in sys.argv[1:] or benchmarks:
+        benchmarks[name]()
