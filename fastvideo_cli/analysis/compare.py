@@ -13,8 +13,14 @@ import torch
 
 from fastvideo_cli.messages import InputError, times
 from fastvideo_cli.outputs.files import atomic
-from fastvideo_cli.outputs.record import read_record
+from fastvideo_cli.outputs.record import Record, read_record
 from fastvideo_cli.outputs.video import write_mp4
+
+SIDE_BY_SIDE_CRF = 14
+FALLBACK_FPS = 16
+COMPARED_SECTIONS = ("attention", "fingerprints", "versions", "skipped_steps")  # of a record, beside its settings
+
+FramePair = tuple[av.VideoFrame, av.VideoFrame]
 
 
 def _frames(path: Path) -> Iterator[av.VideoFrame]:
@@ -22,77 +28,99 @@ def _frames(path: Path) -> Iterator[av.VideoFrame]:
         with path.open("rb") as file, av.open(file, "r", format="mp4") as container:
             yield from container.decode(video=0)
     except (OSError, av.FFmpegError, IndexError) as error:
-        raise InputError(
-            f"{path} cannot be read as an mp4 video: {getattr(error, 'strerror', 'it has none')}."
-        ) from None
+        reason = getattr(error, "strerror", "it has none")  # an IndexError means no video stream
+        raise InputError(f"{path} cannot be read as an mp4 video: {reason}.") from None
 
 
-def _pairs(first: Path, second: Path) -> Iterator[tuple[av.VideoFrame, av.VideoFrame]]:
+def _frame_pairs(first: Path, second: Path) -> Iterator[FramePair]:
     for count, (a, b) in enumerate(zip_longest(_frames(first), _frames(second))):
         if a is None or b is None:
-            raise InputError(f"{second if a else first} ends after {count} frames, and the other video goes on.")
+            shorter = first if a is None else second
+            raise InputError(f"{shorter} ends after {count} frames, and the other video goes on.")
         if (a.height, a.width) != (b.height, b.width):
             raise InputError(f"{first} is {times(a.height, a.width)}, and {second} is {times(b.height, b.width)}.")
         yield a, b
 
 
-def _score(name: str, key: str, pair: tuple[av.VideoFrame, av.VideoFrame]) -> float:
-    graph = av.filter.Graph()
+def _filter_score(filter_name: str, metadata_key: str, pair: FramePair) -> float:
+    """Run one of FFmpeg's two-input filters, which leaves its scores in the metadata of the frame it puts out."""
     frames = [frame.reformat(format="yuv420p") for frame in pair]
-    sources = [graph.add_buffer(width=x.width, height=x.height, format=x.format, time_base=Fraction(1)) for x in frames]
-    metric, sink = graph.add(name), graph.add("buffersink")
+    graph = av.filter.Graph()
+    sources = [
+        graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1))
+        for frame in frames
+    ]
+    metric = graph.add(filter_name)
+    sink = graph.add("buffersink")
     for index, source in enumerate(sources):
         source.link_to(metric, 0, index)
     metric.link_to(sink)
     graph.configure()
+
     for source, frame in zip(sources, frames):
         frame.pts = 0
         source.push(frame)
-        source.push(None)
-    return float(sink.pull().metadata[f"lavfi.{name}.{key}"])
+        source.push(None)  # the end of the stream
+    return float(sink.pull().metadata[f"lavfi.{filter_name}.{metadata_key}"])
 
 
-def measure(first: Path, second: Path) -> dict[str, Any]:
+def _psnr(mse: float) -> float | None:
+    return 10 * log10(255**2 / mse) if mse else None
+
+
+def compare_pixels(first: Path, second: Path) -> dict[str, Any]:
     """Over the Y, U and V planes. A PSNR of None is infinite, and frames count from 1."""
-    scores = [(_score("psnr", "mse_avg", pair), _score("ssim", "All", pair)) for pair in _pairs(first, second)]
-    if not scores:
+    mses: list[float] = []
+    ssims: list[float] = []
+    for pair in _frame_pairs(first, second):
+        mses.append(_filter_score("psnr", "mse_avg", pair))
+        ssims.append(_filter_score("ssim", "All", pair))
+    if not mses:
         raise InputError(f"{first} has no frames.")
-    errors, similarities = zip(*scores)
 
-    def psnr(error: float) -> float | None:
-        return 10 * log10(255**2 / error) if error else None
-
+    worst_mse = max(mses)
+    worst_ssim = min(ssims)
     return {
-        "frames": len(scores),
-        "psnr": psnr(fmean(errors)),
-        "worst_psnr": psnr(max(errors)),
-        "worst_psnr_frame": errors.index(max(errors)) + 1,
-        "ssim": fmean(similarities),
-        "worst_ssim": min(similarities),
-        "worst_ssim_frame": similarities.index(min(similarities)) + 1,
+        "frames": len(mses),
+        "psnr": _psnr(fmean(mses)),
+        "worst_psnr": _psnr(worst_mse),
+        "worst_psnr_frame": mses.index(worst_mse) + 1,
+        "ssim": fmean(ssims),
+        "worst_ssim": worst_ssim,
+        "worst_ssim_frame": ssims.index(worst_ssim) + 1,
     }
+
+
+def _flatten(record: Record) -> dict[str, Any]:
+    """What is compared, under dotted names. The output paths are blanked, since they always differ."""
+    flat = record["settings"] | {"output_path": None, "device": record.get("device")}
+    for section in COMPARED_SECTIONS:
+        for name, value in record.get(section, {}).items():
+            flat[f"{section}.{name}"] = value
+    for name, stage in record.get("stages", {}).items():
+        flat[f"seconds.{name}"] = stage["seconds"]
+    return flat
 
 
 def compare_records(first: Path, second: Path) -> dict[str, tuple[Any, Any]] | None:
     """What differs, and the times. None unless both videos have a record."""
-
-    def facts(record: dict[str, Any]) -> dict[str, Any]:
-        groups = {name: record.get(name, {}) for name in ("attention", "fingerprints", "versions", "skipped_steps")}
-        found = {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}
-        seconds = {f"seconds.{name}": stage["seconds"] for name, stage in record.get("stages", {}).items()}
-        return record["settings"] | {"output_path": None, "device": record.get("device")} | found | seconds
-
-    if not all(records := [read_record(first), read_record(second)]):
+    records = [read_record(first), read_record(second)]
+    if not all(records):
         return None
-    a, b = map(facts, records)
-    return {
-        name: (a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name) or name.startswith("seconds.")
-    }
+    a, b = map(_flatten, records)
+    differences = {}
+    for name in a | b:
+        if a.get(name) != b.get(name) or name.startswith("seconds."):
+            differences[name] = (a.get(name), b.get(name))
+    return differences
 
 
 def write_side_by_side(first: Path, second: Path, path: Path) -> None:
     with av.open(str(first.absolute())) as container:
-        fps = round(container.streams.video[0].average_rate or 16)
-    pairs = ([torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in pair] for pair in _pairs(first, second))
-    with atomic(path) as partial:
-        write_mp4(partial, torch.stack([torch.cat(pair, dim=1) for pair in pairs]), fps, crf=14)
+        fps = round(container.streams.video[0].average_rate or FALLBACK_FPS)
+    frames = []
+    for pair in _frame_pairs(first, second):
+        left, right = (torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in pair)
+        frames.append(torch.cat([left, right], dim=1))
+    with atomic(path) as temporary_path:
+        write_mp4(temporary_path, torch.stack(frames), fps, crf=SIDE_BY_SIDE_CRF)

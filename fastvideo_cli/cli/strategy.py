@@ -1,7 +1,7 @@
 """`fastvideo strategy`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +9,9 @@ from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import command
 from fastvideo_cli.messages import InputError, times
 from fastvideo_cli.settings.overrides import Overrides, read_value
+
+if TYPE_CHECKING:
+    from fastvideo_cli.analysis.strategy import StrategySummary
 
 
 @command(("tile", "overwrite"))
@@ -20,24 +23,32 @@ def strategy(
     png: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw density by step and layer.")] = None,
 ) -> None:
     """Check a strategy file, and print its density and its commonest windows."""
-    from fastvideo_cli.analysis.strategy import Survey, draw
+    from fastvideo_cli.analysis.strategy import draw_png, summarise_strategy
     from fastvideo_cli.attention.strategy import read_strategy, to_flat
     from fastvideo_cli.outputs.files import check_new, write_bytes
 
-    for path in filter(None, (export, png)):
-        check_new(path, flags.get("overwrite", False), inputs=[file])
+    for path in (export, png):
+        if path:
+            check_new(path, overwrite=flags.get("overwrite", False), inputs=[file])
     if "tile" in flags and not grid:
         raise InputError("--tile needs --grid.")
-    survey = Survey.of(read_strategy(file), read_value("tile", grid, "--grid"), flags.get("tile"))
-    steps, layers, heads = survey.strategy.shape
-    print(f"{steps} steps × {layers} layers × {heads} heads, on {times(*survey.tiling.tiles)} tiles")
-    sparse = "" if survey.dense_steps == steps else f", and {survey.sparse_density:.3f} after them"
-    print(f"{survey.dense_steps} dense steps. Density {survey.density:.3f} over all steps{sparse}.")
-    rows = [
-        (times(*window), f"{share:.1%}", f"{survey.tiling.density(window):.3f}") for window, share in survey.commonest
-    ]
-    print_table([("window", "of heads", "density"), *rows])
+
+    file_strategy = read_strategy(file)
+    token_grid = read_value("tile", grid, "--grid")  # a grid is written like a tile
+    summary = summarise_strategy(file_strategy, token_grid, flags.get("tile"))
+    _print_summary(summary)
     if export:
-        write_bytes(export, to_flat(survey.strategy).encode())
+        write_bytes(export, to_flat(file_strategy).encode())
     if png:
-        write_bytes(png, draw(survey))
+        write_bytes(png, draw_png(summary))
+
+
+def _print_summary(summary: "StrategySummary") -> None:
+    steps, layers, heads = summary.strategy.shape
+    print(f"{steps} steps × {layers} layers × {heads} heads, on {times(*summary.tiling.tiles)} tiles")
+    after_dense = f", and {summary.sparse_density:.3f} after them" if summary.dense_steps < steps else ""
+    print(f"{summary.dense_steps} dense steps. Density {summary.density:.3f} over all steps{after_dense}.")
+    rows = [("window", "of heads", "density")]
+    for window, share in summary.commonest_windows:
+        rows.append((times(*window), f"{share:.1%}", f"{summary.tiling.density(window):.3f}"))
+    print_table(rows)
