@@ -1,8 +1,9 @@
 """Flags from the declared settings, and one way of reporting errors."""
 
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import wraps
+from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
@@ -12,6 +13,8 @@ from fastvideo_cli.cli.console import report_failure, route_notices
 from fastvideo_cli.messages import Failure, explain, flag
 from fastvideo_cli.settings.overrides import read_flags
 from fastvideo_cli.settings.schema import GROUPS, REPEATS, Settings, extra, having
+
+EXIT_INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -30,61 +33,84 @@ Configs = Annotated[
 class GroupedHelp(TyperCommand):
     """Plain help with the flags in their groups. Rich's would double the time that `--help` takes."""
 
+    # `Any`, because these are click's types, which newer versions of typer keep private.
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {}
+        sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                groups.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(record)
-        for name, records in groups.items():
-            with formatter.section(name):
-                formatter.write_dl(records)
+            if help_record := parameter.get_help_record(ctx):
+                title = getattr(parameter, "rich_help_panel", None) or "Options"
+                sections.setdefault(title, []).append(help_record)
+        for title, help_records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(help_records)
 
 
-def _parameter(name: str, panel: str) -> inspect.Parameter:
+def command(setting_names: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each of these settings. Their values reach it as its argument `flags`."""
+
+    def decorate(function: Command) -> Command:
+        @wraps(function)
+        def run(context: typer.Context, **arguments: object) -> None:
+            route_notices()
+            with _reporting_errors():
+                if setting_names:
+                    values = {name: arguments.pop(name) for name in setting_names}
+                    arguments["flags"] = read_flags(values, context.args)
+                function(**arguments)
+
+        # Typer builds the flags from the signature.
+        parameters = _parameters(function, setting_names)
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except KeyboardInterrupt:
+        text = "Interrupted. Finished steps are kept, and the same command goes on from them."
+        report_failure(Failure(text, EXIT_INTERRUPTED))
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+    except Exception as error:
+        status = report_failure(explain(error))
+        raise typer.Exit(status) from None
+
+
+def _parameters(function: Command, setting_names: Collection[str]) -> list[Parameter]:
+    """In the order of the help: --config, the settings by group, then the command's other parameters."""
+    declared = signature(function).parameters
+    own = {name: parameter.replace(kind=Parameter.KEYWORD_ONLY) for name, parameter in declared.items()}
+    own.pop("flags", None)
+
+    parameters = [Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)]
+    if "config" in own:
+        parameters.append(own.pop("config"))
+    for group in GROUPS:
+        parameters += [_setting_parameter(name, group.__name__) for name in group.model_fields if name in setting_names]
+    return [*parameters, *own.values()]
+
+
+def _setting_parameter(name: str, help_section: str) -> Parameter:
     """Values arrive as text, and are read by the same code as a file's."""
     field = Settings.model_fields[name]
-    switch = field.annotation is bool
     option = typer.Option(
         flag(name),
         metavar=extra(name)["metavar"] or " ",
         help=field.description,
-        rich_help_panel=panel,
+        rich_help_panel=help_section,
         show_default=False,
     )
-    kind = bool | None if switch else list[str] | None if name in having(REPEATS) else str | None
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
-
-
-def command(names: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Give a command a flag for each of the settings in `names`, which reach it as its argument `flags`."""
-
-    def decorate(function: Command) -> Command:
-        @wraps(function)
-        def run(context: typer.Context, **values: Any) -> None:
-            route_notices()
-            try:
-                if names:
-                    values["flags"] = read_flags({name: values.pop(name) for name in names}, context.args)
-                function(**values)
-            except (typer.Exit, BrokenPipeError):
-                raise
-            except KeyboardInterrupt:
-                report_failure(
-                    Failure("Interrupted. Finished steps are kept, and the same command goes on from them.", 130)
-                )
-                raise typer.Exit(130) from None
-            except Exception as error:
-                raise typer.Exit(report_failure(explain(error))) from None
-
-        own = [
-            p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(function).parameters.values() if p.name != "flags"
-        ]
-        added = [_parameter(name, group.__name__) for group in GROUPS for name in group.model_fields if name in names]
-        first = [p for p in own if p.name == "config"]
-        context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
-        parameters = [context, *first, *added, *(p for p in own if p not in first)]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {p.name: p.annotation for p in parameters}
-        return run
-
-    return decorate
+    annotation: object
+    if field.annotation is bool:
+        annotation = Annotated[bool | None, option]
+    elif name in having(REPEATS):
+        annotation = Annotated[list[str] | None, option]
+    else:
+        annotation = Annotated[str | None, option]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 def importing(package: str) -> Iterator[None]:
     """Pause the garbage collector, which would search the package's many lasting objects again and again.
 
-    It does nothing where the package is there already, as when the command is a guest in another program.
+    It does nothing if the package is imported already, as when another program calls the command.
     """
     if package in sys.modules:
         yield

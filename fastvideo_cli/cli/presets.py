@@ -3,6 +3,7 @@
 from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import command
 from fastvideo_cli.messages import times
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.sources import preset_files, read_source
 
 
@@ -11,9 +12,16 @@ def presets() -> None:
     """List the presets that --config takes."""
     rows = [("name", "H × W × frames", "steps", "result", "what it is")]
     for name, path in preset_files().items():
-        layer = read_source(name)
-        size = times(*layer["preset_size"], layer["num_frames"]) if "preset_size" in layer else ""
-        result = "approximate" if layer.get("attention") == "sta" else "exact" if size else ""
-        about = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
-        rows.append((name, size, str(layer.get("num_inference_steps", "")), result, about))
+        preset = read_source(name)
+        size = times(*preset["preset_size"], preset["num_frames"]) if "preset_size" in preset else ""
+        steps = str(preset.get("num_inference_steps", ""))
+        first_line = path.read_text(encoding="utf-8").splitlines()[0]
+        rows.append((name, size, steps, _exactness(preset), first_line.removeprefix("# ")))
     print_table(rows)
+
+
+def _exactness(preset: Overrides) -> str:
+    if preset.get("attention") == "sta":
+        return "approximate"
+    is_whole_run = "preset_size" in preset  # and not an addition to other presets
+    return "exact" if is_whole_run else ""
