@@ -40,17 +40,18 @@ def sliding_tile_attention(
     tiling = _tiling(grid, tile_size)
     _check_tensors(q, k, v)
     batch, _, heads, head_dim = q.shape
-    text = _text_rows(q, tiling)
+    text_rows = _text_rows(q, tiling)
     if not hasattr(windows, "__len__") or len(windows) != heads:
         raise ValueError(f"windows must hold one (t, h, w) for each of the {heads} heads, but is {windows!r}.")
     plan = Plan(
         tiling,
         tuple(as_triple(window, "Each head's window") for window in windows),
-        text_queries=text,
-        text_keys=_text_lengths(text_length, batch, text),
+        text_queries=text_rows,
+        text_keys=_text_lengths(text_length, batch, text_rows),
     )
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    return attend(q, k, v, plan, choose_backend(backend, q.device, q.dtype, head_dim))
+    backend = choose_backend(backend, q.device, q.dtype, head_dim)
+    return attend(q, k, v, plan, backend)
 
 
 def _tiling(grid: Sequence[int], tile_size: Sequence[int]) -> Tiling:
@@ -78,8 +79,9 @@ def _text_rows(x: Tensor, tiling: Tiling) -> int:
 
 def _text_lengths(text_length: int | Sequence[int] | Tensor, batch: int, rows: int) -> tuple[int, ...]:
     given = text_length.tolist() if hasattr(text_length, "tolist") else text_length
+    by_sample = given if isinstance(given, Sequence) else [given] * batch
     try:
-        lengths = tuple(map(index, given if isinstance(given, Sequence) else [given] * batch))
+        lengths = tuple(map(index, by_sample))
     except TypeError:
         lengths = None
     if lengths is None or len(lengths) != batch:
@@ -90,11 +92,13 @@ def _text_lengths(text_length: int | Sequence[int] | Tensor, batch: int, rows: i
 
 
 def _reorder(x: Tensor, tiling: Tiling, inverse: bool) -> Tensor:
-    return x.index_select(1, _permutation(tiling, _text_rows(x, tiling), inverse, x.device))
+    permutation = _permutation(tiling, _text_rows(x, tiling), inverse, x.device)
+    return x.index_select(1, permutation)
 
 
 @lru_cache(maxsize=32)
 @torch.inference_mode(False)  # Autograd refuses an index that was made in inference mode.
-def _permutation(tiling: Tiling, text: int, inverse: bool, device: torch.device) -> Tensor:
-    order = tiling.order.argsort() if inverse else tiling.order
-    return torch.cat([order, torch.arange(tiling.tokens, tiling.tokens + text, device="cpu")]).to(device)
+def _permutation(tiling: Tiling, text_rows: int, inverse: bool, device: torch.device) -> Tensor:
+    video = tiling.order.argsort() if inverse else tiling.order
+    text = torch.arange(tiling.tokens, tiling.tokens + text_rows, device="cpu")
+    return torch.cat([video, text]).to(device)

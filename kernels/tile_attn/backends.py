@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08}  # Of a self-check's rela
 
 
 class _Use(NamedTuple):
+    """All that decides whether a backend can run."""
+
     device: torch.device
     dtype: torch.dtype
     head_dim: int
@@ -57,7 +59,7 @@ def choose_backend(
         if obstacle:
             raise _refusal(name, obstacle) from obstacle
     if name in SPARSE_ONLY and precision == "exact":
-        _dense_backend(use)
+        _dense_backend(use)  # checked and timed now, rather than at the first dense layer
     return name
 
 
@@ -72,11 +74,55 @@ def check_plan(backend: str, plan: Plan) -> None:
 
 def backend_status(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, str | None]:
     """For each backend, why it cannot run here, or None if it can and has passed its self-check."""
-    uses = {
-        name: _Use(torch.device(device), dtype, head_dim, "int8" if name == "sage" else "exact") for name in BACKENDS
-    }
-    obstacles = {name: _obstacle(name, use) or _failed_check(name, use) for name, use in uses.items()}
-    return {name: str(obstacle) if obstacle else None for name, obstacle in obstacles.items()}
+    status = {}
+    for name in BACKENDS:
+        precision = "int8" if name == "sage" else "exact"
+        use = _Use(torch.device(device), dtype, head_dim, precision)
+        obstacle = _obstacle(name, use) or _failed_check(name, use)
+        status[name] = str(obstacle) if obstacle else None
+    return status
+
+
+@overload
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: Plan,
+    backend: str,
+    *,
+    return_lse: Literal[False] = False,
+    precision: str = "exact",
+    key_mean: Tensor | None = None,
+) -> Tensor: ...
+
+
+@overload
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: Plan,
+    backend: str,
+    *,
+    return_lse: Literal[True],
+    precision: str = "exact",
+    key_mean: Tensor | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: Plan,
+    backend: str,
+    *,
+    return_lse: bool,
+    precision: str = "exact",
+    key_mean: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
 @torch.no_grad()
@@ -90,7 +136,7 @@ def attend(
     return_lse: bool = False,
     precision: str = "exact",
     key_mean: Tensor | None = None,
-) -> Any:
+) -> Tensor | dense.Result:
     """Attention on [B, S, H, D], by a backend that `choose_backend` returned.
 
     Returns the output or, with `return_lse`, also the log-sum-exp [B, S, H] in fp32. The 8-bit precisions subtract
@@ -101,11 +147,11 @@ def attend(
     if backend in SPARSE_ONLY and precision == "exact" and plan.dense:
         backend = _dense_backend(use)
     if backend == "sage" and not sage.fits(plan):
-        backend = _auto(use, ())
+        backend = _auto(use, work=())
     if backend in WITHOUT_LSE and return_lse:
         raise _refusal(backend, Unusable("it returns no log-sum-exp, so it cannot serve ring attention"))
 
-    if not q.numel() or not plan.video_keys + plan.longest_text:
+    if q.numel() == 0 or plan.video_keys + plan.longest_text == 0:
         out, lse = portable.nothing_seen(q)
     elif backend == "triton":
         out, lse = _triton(q, k, v, plan, precision, key_mean)
@@ -118,21 +164,26 @@ def attend(
         out, lse = st_attn.attend(q, k, v, plan), None
     else:
         if precision != "exact":
-            q, k, v = round_inputs(q, k, v, plan, precision, mean_key(k, plan) if key_mean is None else key_mean)
+            key_mean = mean_key(k, plan) if key_mean is None else key_mean
+            q, k, v = round_inputs(q, k, v, plan, precision, key_mean)
         if backend == "reference":
-            out, lse = reference.attend(q, k, v, plan, precision == "fp8")
+            out, lse = reference.attend(q, k, v, plan, fp8=precision == "fp8")
         else:
             kernel = partial(dense.unfused, fp8=True) if precision == "fp8" else dense.fused
             out, lse = portable.attend(q, k, v, plan, kernel, return_lse)
-    return (out.to(use.dtype), lse) if return_lse else out.to(use.dtype)
+    out = out.to(use.dtype)
+    return (out, lse) if return_lse else out
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
     """A GPU kernel would read past the end of a tensor that is smaller than its plan."""
-    queries, keys = plan.video_queries + plan.text_queries, plan.video_keys + plan.longest_text
+    queries = plan.video_queries + plan.text_queries
+    keys = plan.video_keys + plan.longest_text
     heads = len(plan.windows)
-    fits = q.shape[1:3] == (queries, heads) and k.shape == v.shape and k.shape[1] >= keys and k.shape[2] == heads
-    if not fits or len(plan.text_keys) not in (0, len(q)):
+    q_fits = q.shape[1:3] == (queries, heads)
+    kv_fit = k.shape == v.shape and k.shape[1] >= keys and k.shape[2] == heads
+    text_fits = len(plan.text_keys) in (0, len(q))
+    if not (q_fits and kv_fit and text_fits):
         raise ValueError(
             f"The plan is for {queries} queries, {keys} keys, {heads} heads and text lengths {plan.text_keys}, "
             f"but q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
@@ -142,7 +193,8 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
 def _triton(q: Tensor, k: Tensor, v: Tensor, plan: Plan, precision: str, key_mean: Tensor | None) -> dense.Result:
     from .triton_backend import launch
 
-    config = config_for(capability(q.device) if q.is_cuda else INTERPRETED_AS, precision)
+    generation = capability(q.device) if q.is_cuda else INTERPRETED_AS
+    config = config_for(generation, precision)
     if precision != "exact" and key_mean is None:
         key_mean = mean_key(k, plan)
     return launch.attend(q, k, v, plan, config, precision, key_mean)
@@ -163,7 +215,8 @@ def _refusal(name: str, obstacle: Unusable) -> ValueError:
 @cache
 def _auto(use: _Use, work: Work) -> str:
     # The interpreter is never fastest, and st-attn fits too few plans to be chosen without seeing them.
-    names = _usable(("triton", "flash", "sdpa") if use.device.type == "cuda" else ("flash", "sdpa"), use)
+    candidates = ("triton", "flash", "sdpa") if use.device.type == "cuda" else ("flash", "sdpa")
+    names = _usable(candidates, use)
     if use.precision == "exact":
         return _fastest(names, work, use)
     if names[0] == "sdpa":
@@ -179,7 +232,10 @@ def _dense_backend(use: _Use) -> str:
 def _fastest(names: list[str], work: Work, use: _Use) -> str:
     # The plans of one layer differ only in their windows, so the widest one's inputs serve all.
     widest = max(work, key=lambda plan: len(plan.windows))
-    inputs = cache(partial(trials.random_inputs, widest, use.head_dim, use.dtype, use.device))
+
+    @cache  # made only if anything is timed
+    def inputs() -> tuple[Tensor, ...]:
+        return trials.random_inputs(widest, use.head_dim, use.dtype, use.device)
 
     def run(backend: str) -> None:
         for plan in work:
@@ -207,7 +263,7 @@ def _obstacle(name: str, use: _Use) -> Unusable | None:
 
 def _unmet_limit(name: str, use: _Use) -> Unusable | None:
     try:
-        check_limits(name, *use)
+        check_limits(name, use.device, use.dtype, use.head_dim, use.precision)
     except Unusable as obstacle:
         return obstacle
     return None
@@ -215,26 +271,36 @@ def _unmet_limit(name: str, use: _Use) -> Unusable | None:
 
 @cache
 def _failed_check(name: str, use: _Use) -> Broken | None:
-    plans = {
-        "st-attn": (trials.ST_ATTN,),
-        "sage": (trials.LONG_DENSE,),
-        "triton": (trials.CROWDED if use.device.type == "cuda" else trials.RAGGED,),
-    }.get(name, (trials.RAGGED, trials.DENSE))
-
     def kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> dense.Result:
         if name in WITHOUT_LSE:
             return attend(q, k, v, plan, name, precision=use.precision), None
         return attend(q, k, v, plan, name, precision=use.precision, return_lse=True)
 
     oracle = "reference" if name == "sdpa" else "sdpa"
-    return next(filter(None, (_compare(kernel, oracle, plan, use) for plan in plans)), None)
+    for plan in _self_check_plans(name, use):
+        if failure := _compare(kernel, oracle, plan, use):
+            return failure
+    return None
+
+
+def _self_check_plans(name: str, use: _Use) -> tuple[Plan, ...]:
+    """The problems of a backend's self-check."""
+    if name == "st-attn":
+        return (trials.ST_ATTN,)
+    if name == "sage":
+        return (trials.LONG_DENSE,)
+    if name == "triton":
+        return (trials.CROWDED if use.device.type == "cuda" else trials.RAGGED,)
+    return trials.RAGGED, trials.DENSE
 
 
 @cache
 def _block_sparse_works(use: _Use, padded: bool, return_lse: bool) -> bool:
     """Each variant is a kernel of its own, which takes seconds to compile. So only those in use are checked."""
     plan = trials.CROWDED if padded else trials.WHOLE_BLOCKS
-    if failure := _compare(partial(flash_sparse.attend, return_lse=return_lse), "sdpa", plan, use):
+    kernel = partial(flash_sparse.attend, return_lse=return_lse)
+    failure = _compare(kernel, "sdpa", plan, use)
+    if failure:
         notice(f"Going on without the block-sparse kernel of flash-attn 4: {failure}.")
     return not failure
 
@@ -245,11 +311,15 @@ def _compare(kernel: Callable[..., dense.Result], oracle: str, plan: Plan, use: 
         inputs = trials.random_inputs(plan, use.head_dim, use.dtype, use.device)
         q, k, v = (x.float() for x in inputs)
         wanted = attend(q, k, v, plan, oracle, return_lse=True, precision=use.precision)
-        first, second = kernel(*inputs, plan), kernel(*inputs, plan)
+        first = kernel(*inputs, plan)
+        second = kernel(*inputs, plan)
         errors = [trials.relative_error(got, want) for got, want in zip(first, wanted) if got is not None]
-        repeats = torch.equal(first[0], second[0])
+        repeatable = torch.equal(first[0], second[0])
     except Exception as error:  # A missing compiler, a driver that is too old, a changed signature.
         return Broken(f"its self-check fails ({summary(error)})")
-    if wrong := [error for error in errors if not error <= TOLERANCE[use.precision]]:
-        return Broken(f"its self-check differs from the {oracle} backend by {wrong[0]:.2g}")
-    return None if repeats else Broken("its self-check gives another result when it is run again")
+    for difference in errors:
+        if not difference <= TOLERANCE[use.precision]:  # NaN fails too
+            return Broken(f"its self-check differs from the {oracle} backend by {difference:.2g}")
+    if not repeatable:
+        return Broken("its self-check gives another result when it is run again")
+    return None

@@ -29,22 +29,25 @@ def fused(q: Tensor, k: Tensor, v: Tensor, return_lse: bool) -> Result:
         return unfused(q, k, v, return_lse)
     out, lse = result[:2]
     # cuDNN adds an axis to its log-sum-exp, and the memory-efficient kernel pads it.
-    return out.transpose(1, 2), lse.flatten(2)[:, :, : q.shape[1]].transpose(1, 2).float()
+    lse = lse.flatten(2)[:, :, : q.shape[1]]
+    return out.transpose(1, 2), lse.transpose(1, 2).float()
 
 
 def _fused_with_lse(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...] | None:
     """The public function drops the log-sum-exp, so call the op under it. None if this device has none."""
-    aten, cuda = torch.ops.aten, torch.backends.cuda
+    aten = torch.ops.aten
+    cuda = torch.backends.cuda
     if q.device.type in ("cpu", "meta"):
         return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v)
     if q.device.type == "cuda" and cuda.is_built() and q.shape[-1] % 8 == 0:
-        problem = cuda.SDPAParams(q, k, v, None, 0.0, False, False)
-        if torch.cuda.get_device_capability(q.device)[0] in (9, 10) and cuda.can_use_cudnn_attention(problem):
-            return aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)
+        problem = cuda.SDPAParams(q, k, v, None, 0.0, False, False)  # no mask, dropout, causality or grouped queries
+        major, _ = torch.cuda.get_device_capability(q.device)
+        if major in (9, 10) and cuda.can_use_cudnn_attention(problem):
+            return aten._scaled_dot_product_cudnn_attention(q, k, v, attn_bias=None, compute_log_sumexp=True)
         if cuda.can_use_flash_attention(problem):
             return aten._scaled_dot_product_flash_attention(q, k, v)
         if cuda.can_use_efficient_attention(problem):
-            return aten._scaled_dot_product_efficient_attention(q, k, v, None, True)
+            return aten._scaled_dot_product_efficient_attention(q, k, v, attn_bias=None, compute_log_sumexp=True)
     return None
 
 
@@ -53,12 +56,18 @@ def unfused(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, fp8: bool = False
     dtype = q.dtype
     wide = torch.promote_types(dtype, torch.float32)
     q, k, v = (rearrange(x, "b s h d -> b h s d").to(wide).contiguous() for x in (q, k, v))
+    scores_per_query = k.shape[:3].numel()
+    queries_at_once = max(1, SCORES_AT_ONCE // scores_per_query)
+    scale = q.shape[-1] ** -0.5
     outs, lses = [], []
-    for queries in q.split(max(1, SCORES_AT_ONCE // k.shape[:3].numel()), dim=2):
-        out, lse = weigh(queries @ k.mT * q.shape[-1] ** -0.5, v, fp8)
+    for queries in q.split(queries_at_once, dim=2):
+        out, lse = weigh(queries @ k.mT * scale, v, fp8)
         outs.append(out.to(dtype))
         lses.append(lse.float())
-    return torch.cat(outs, 2).transpose(1, 2), torch.cat(lses, 2).transpose(1, 2) if return_lse else None
+    out = torch.cat(outs, 2).transpose(1, 2)
+    if not return_lse:
+        return out, None
+    return out, torch.cat(lses, 2).transpose(1, 2)
 
 
 def weigh(scores: Tensor, v: Tensor, fp8: bool) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from . import flash
 from .dense import Result
-from .geometry import Tiling, Triple
-from .plan import Plan, Tiles, seen_tiles, tile_rows
+from .geometry import Tiles, Tiling, Triple, ceil_div
+from .plan import Plan, seen_tiles, tile_rows
 from .portable import by_text_length
 
 BLOCK = 128
@@ -25,9 +25,13 @@ LARGEST_PADDING = 1.25  # padded rows over real ones; beyond it, the portable ke
 
 def fits(plan: Plan, capability: tuple[int, int]) -> bool:
     """Hopper only: on Blackwell the kernel takes 256 queries at once, which would not divide a tile's 384."""
-    if 4 not in flash.installed()[0] or capability[0] != 9 or not plan.video_queries or not plan.video_keys:
+    versions, _ = flash.installed()
+    if 4 not in versions or capability[0] != 9:
         return False
-    return _blocks(plan.tiling, None).rows <= LARGEST_PADDING * plan.tiling.tokens
+    if not plan.video_queries or not plan.video_keys:
+        return False
+    padded_rows = _blocks(plan.tiling, None).rows
+    return padded_rows <= LARGEST_PADDING * plan.tiling.tokens
 
 
 def is_padded(plan: Plan) -> bool:
@@ -39,18 +43,20 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Res
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
-    queries = _padding(plan.tiling, plan.query_tiles, plan.text_queries, q.device)
-    keys = _padding(plan.tiling, plan.key_tiles, plan.longest_text, q.device)
+    query_padding = _padding(plan.tiling, plan.query_tiles, plan.text_queries, q.device)
+    key_padding = _padding(plan.tiling, plan.key_tiles, plan.longest_text, q.device)
     options = {"block_sparse_tensors": _block_tables(plan, q.device)}
-    if queries:
-        q = q.index_select(1, queries.sources)
-    if keys:
-        k, v = k.index_select(1, keys.sources), v.index_select(1, keys.sources)
-        options |= {"mask_mod": import_module(f"{__package__}.flash_mask").is_real_key, "aux_tensors": [keys.is_real]}
-    out, lse = flash.installed()[0][4](q, k, v, return_lse, **options)
-    if queries:
-        out = out.index_select(1, queries.places)
-        lse = None if lse is None else lse.index_select(1, queries.places)
+    if query_padding:
+        q = q.index_select(1, query_padding.sources)
+    if key_padding:
+        k, v = k.index_select(1, key_padding.sources), v.index_select(1, key_padding.sources)
+        options["mask_mod"] = import_module(f"{__package__}.flash_mask").is_real_key
+        options["aux_tensors"] = [key_padding.is_real]
+    versions, _ = flash.installed()
+    out, lse = versions[4](q, k, v, return_lse, **options)
+    if query_padding:
+        out = out.index_select(1, query_padding.places)
+        lse = None if lse is None else lse.index_select(1, query_padding.places)
     return out, lse
 
 
@@ -68,7 +74,9 @@ class _Blocks:
 
 @lru_cache(maxsize=256)
 def _blocks(tiling: Tiling, tiles: Tiles) -> _Blocks:
-    of_tile, short, count = {}, set(), 0
+    of_tile = {}
+    short = set()
+    count = 0
     for tile, rows in tile_rows(tiling, tiles).items():
         of_tile[tile] = range(count, count + _block_count(len(rows)))
         count = of_tile[tile].stop
@@ -78,7 +86,7 @@ def _blocks(tiling: Tiling, tiles: Tiles) -> _Blocks:
 
 
 def _block_count(rows: int) -> int:
-    return -(-rows // BLOCK)
+    return ceil_div(rows, BLOCK)
 
 
 class _Padding(NamedTuple):
@@ -117,29 +125,36 @@ class _Table(NamedTuple):
 
 def _block_tables(plan: Plan, device: torch.device) -> object:
     """The kernel's four tables: for each head and query block, its masked and its full key blocks, and their counts."""
-    layout = plan.query_tiles, plan.key_tiles, bool(plan.text_queries), _block_count(plan.longest_text)
-    by_window = [_window_tables(plan.tiling, window, *layout, device) for window in plan.heads]
+    has_text_queries = plan.text_queries > 0
+    text_key_blocks = _block_count(plan.longest_text)
+    by_window = [
+        _window_tables(plan.tiling, window, plan.query_tiles, plan.key_tiles, has_text_queries, text_key_blocks, device)
+        for window in plan.heads
+    ]
     windows = _window_of_head(tuple(plan.heads.values()), device)[:, None]
     columns = _column_of_block(plan.tiling, plan.query_tiles, _block_count(plan.text_queries), device)
     tensors = []
-    for tables in zip(*by_window):
+    for tables in zip(*by_window):  # the masked ones, then the full ones
         counts = torch.stack([table.counts for table in tables])
         blocks = pad_sequence([table.blocks for table in tables], batch_first=True).mT.contiguous()
         tensors += [counts[windows, columns][None], blocks[windows, columns][None]]
-    kind = import_module("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
-    return kind(*tensors, block_size=(BLOCK, BLOCK))
+    block_sparsity = import_module("flash_attn.cute.block_sparsity")
+    return block_sparsity.BlockSparseTensorsTorch(*tensors, block_size=(BLOCK, BLOCK))
 
 
 @lru_cache(maxsize=8192)
 def _window_of_head(heads_of_window: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
-    numbers = {head: number for number, heads in enumerate(heads_of_window) for head in heads}
-    return torch.tensor([numbers[head] for head in sorted(numbers)], device="cpu").to(device, non_blocking=True)
+    window_of_head = {head: window for window, heads in enumerate(heads_of_window) for head in heads}
+    windows = [window_of_head[head] for head in sorted(window_of_head)]
+    return torch.tensor(windows, device="cpu").to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=64)
 def _column_of_block(tiling: Tiling, query_tiles: Tiles, text_blocks: int, device: torch.device) -> Tensor:
-    counts = [*map(len, _blocks(tiling, query_tiles).of_tile.values()), text_blocks]
-    return torch.repeat_interleave(torch.tensor(counts, device="cpu")).to(device, non_blocking=True)
+    """For each query block, its column in a `_Table`."""
+    blocks_per_tile = [len(blocks) for blocks in _blocks(tiling, query_tiles).of_tile.values()]
+    blocks_per_column = torch.tensor([*blocks_per_tile, text_blocks], device="cpu")
+    return torch.repeat_interleave(blocks_per_column).to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=96)  # of at most 1 MB each at 720p
@@ -158,19 +173,20 @@ def _window_tables(
     if has_text_queries:
         seen.append(tuple(keys.of_tile))
     # The kernel masks the end of the sequence in the last full block that is listed, so the text goes last.
-    text = range(keys.count, keys.count + text_key_blocks)
+    text = list(range(keys.count, keys.count + text_key_blocks))
 
     masked, full = [], []
     for tiles in seen:
         blocks = [block for tile in tiles for block in keys.of_tile[tile]]
         masked.append([block for block in blocks if block in keys.short])
-        full.append([*(block for block in blocks if block not in keys.short), *text])
+        full.append([block for block in blocks if block not in keys.short] + text)
     return _table(masked, device), _table(full, device)
 
 
 def _table(columns: list[list[int]], device: torch.device) -> _Table:
-    counts = [len(column) for column in columns]
-    longest = max(1, *counts)
+    lengths = [len(column) for column in columns]
+    longest = max(1, *lengths)
     padded = [column + [0] * (longest - len(column)) for column in columns]
-    counts_tensor, blocks = (torch.tensor(values, dtype=torch.int32, device="cpu") for values in (counts, padded))
-    return _Table(counts_tensor.to(device, non_blocking=True), blocks.T.contiguous().to(device, non_blocking=True))
+    counts = torch.tensor(lengths, dtype=torch.int32, device="cpu")
+    blocks = torch.tensor(padded, dtype=torch.int32, device="cpu").T.contiguous()
+    return _Table(counts.to(device, non_blocking=True), blocks.to(device, non_blocking=True))

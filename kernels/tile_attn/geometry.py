@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product
+from itertools import pairwise, product
 from math import prod
 from operator import index
 
@@ -11,6 +11,14 @@ import torch
 from torch import Tensor
 
 Triple = tuple[int, int, int]
+Tiles = tuple[int, ...] | None
+"""Ascending tile numbers, or None for every tile."""
+Box = tuple[range, ...]
+"""Part of the tile grid, as a range of positions on each axis."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def as_triple(value: Sequence[int], name: str) -> Triple:
@@ -41,7 +49,8 @@ class Tiling:
 
     @property
     def tiles(self) -> Triple:
-        t, h, w = (-(-length // size) for length, size in zip(self.grid, self.tile_size))
+        """The number of tiles on each axis."""
+        t, h, w = map(ceil_div, self.grid, self.tile_size)
         return t, h, w
 
     @property
@@ -50,6 +59,7 @@ class Tiling:
 
     @property
     def tile_tokens(self) -> tuple[int, ...]:
+        """The number of tokens in each tile."""
         return _tile_tokens(self)
 
     @property
@@ -57,17 +67,41 @@ class Tiling:
         """The raster index of each token in tile order, on the CPU."""
         return _order(self)
 
+    def expand(self, tiles: Tiles) -> Sequence[int]:
+        """The numbers that `tiles` stands for, checked."""
+        count = len(self.tile_tokens)
+        if tiles is None:
+            return range(count)
+        if any(earlier >= later for earlier, later in pairwise((-1, *tiles, count))):
+            raise ValueError(f"Tile numbers must ascend and lie in 0..{count - 1}, but are {tiles}.")
+        return tiles
+
+    def count_tokens(self, tiles: Tiles) -> int:
+        return _count_tokens(self, tiles)
+
     def clip(self, window: Sequence[int]) -> Triple:
         """The number of tiles that `window` really spans on each axis: equal masks give equal values."""
-        t, h, w = (min(extent | 1, tiles) for extent, tiles in zip(as_triple(window, "a window"), self.tiles))
+        extents = as_triple(window, "a window")
+        # A window is centred on its tile, so `| 1` rounds an even extent up.
+        t, h, w = (min(extent | 1, tiles) for extent, tiles in zip(extents, self.tiles))
         return t, h, w
 
     def spans(self, window: Triple) -> list[list[range]]:
         """For each axis, and each tile position on it, the positions that it sees."""
-        return [
-            [range(start := window_start(i, extent, tiles), start + extent) for i in range(tiles)]
-            for extent, tiles in zip(self.clip(window), self.tiles)
-        ]
+        spans = []
+        for extent, tiles in zip(self.clip(window), self.tiles):
+            starts = [window_start(position, extent, tiles) for position in range(tiles)]
+            spans.append([range(start, start + extent) for start in starts])
+        return spans
+
+    def boxes(self, window: Triple) -> list[Box]:
+        """For each tile, the box that it sees."""
+        return list(product(*self.spans(window)))
+
+    def tiles_in(self, box: Box) -> list[int]:
+        """Their numbers, ascending."""
+        _, rows, columns = self.tiles
+        return [(t * rows + h) * columns + w for t, h, w in product(*box)]
 
     def number(self, position: Sequence[int]) -> int:
         """The number of the tile at a position of the tile grid."""
@@ -76,10 +110,7 @@ class Tiling:
 
     def seen(self, window: Triple) -> Tensor:
         """Booleans [query tile, key tile], on the CPU."""
-        t, h, w = (
-            torch.tensor([[j in span for j in range(len(axis))] for span in axis], device="cpu")
-            for axis in self.spans(window)
-        )
+        t, h, w = map(_seen_on_axis, self.spans(window))
         return torch.kron(torch.kron(t, h), w)
 
     def density(self, window: Triple) -> float:
@@ -91,25 +122,39 @@ class Tiling:
         return _pairs(self, as_triple(window, "a window"))
 
 
-def _edges(tiling: Tiling) -> list[list[int]]:
+def _seen_on_axis(spans: list[range]) -> Tensor:
+    positions = range(len(spans))
+    return torch.tensor([[position in span for position in positions] for span in spans], device="cpu")
+
+
+def _tile_lengths(tiling: Tiling) -> list[list[int]]:
     """For each axis, the length of each tile along it."""
-    return [
-        [min(size, length - start) for start in range(0, length, size)]
-        for length, size in zip(tiling.grid, tiling.tile_size)
-    ]
+    by_axis = []
+    for length, size in zip(tiling.grid, tiling.tile_size):
+        by_axis.append([min(size, length - start) for start in range(0, length, size)])
+    return by_axis
 
 
 @lru_cache(maxsize=64)
 def _tile_tokens(tiling: Tiling) -> tuple[int, ...]:
-    return tuple(map(prod, product(*_edges(tiling))))
+    tile_shapes = product(*_tile_lengths(tiling))
+    return tuple(map(prod, tile_shapes))
+
+
+@lru_cache(maxsize=1024)
+def _count_tokens(tiling: Tiling, tiles: Tiles) -> int:
+    sizes = tiling.tile_tokens
+    return sum(sizes[tile] for tile in tiling.expand(tiles))
 
 
 @lru_cache(maxsize=4096)
 def _pairs(tiling: Tiling, window: Triple) -> int:
-    return prod(
-        sum(edge * sum(edges[span.start : span.stop]) for edge, span in zip(edges, spans))
-        for edges, spans in zip(_edges(tiling), tiling.spans(window))
-    )
+    """A window is a box, so its pairs are the product of those on each axis."""
+    pairs = 1
+    for lengths, spans in zip(_tile_lengths(tiling), tiling.spans(window)):
+        keys_seen = [sum(lengths[span.start : span.stop]) for span in spans]
+        pairs *= sum(queries * keys for queries, keys in zip(lengths, keys_seen))
+    return pairs
 
 
 @lru_cache(maxsize=16)

@@ -24,10 +24,16 @@ def optional_module(name: str) -> ModuleType | None:
     try:
         return import_module(name)
     except Exception as error:  # An extension built for another torch can raise anything.
-        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+        if _is_absent(name, error):
             return None
         raise Broken(f"{name} is installed, but importing it fails ({summary(error)})") from error
 
 
+def _is_absent(name: str, error: Exception) -> bool:
+    """Whether the module itself or a parent package is missing, and not something that it imports."""
+    return isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")
+
+
 def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    one_line = " ".join(str(error).split())
+    return f"{type(error).__name__}: {one_line[:300]}"

@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, pairwise
 
-from .geometry import Tiling, Triple
-
-Tiles = tuple[int, ...] | None
-"""Ascending tile numbers, or None for every tile."""
+from .geometry import Tiles, Tiling, Triple
 
 
 @dataclass(frozen=True)
@@ -28,15 +25,19 @@ class Plan:
 
     @property
     def video_queries(self) -> int:
-        return _tokens(self.tiling, self.query_tiles)
+        return self.tiling.count_tokens(self.query_tiles)
 
     @property
     def video_keys(self) -> int:
-        return _tokens(self.tiling, self.key_tiles)
+        return self.tiling.count_tokens(self.key_tiles)
 
     @property
     def longest_text(self) -> int:
         return max(self.text_keys, default=0)
+
+    def text_lengths(self, batch: int) -> tuple[int, ...]:
+        """`text_keys`, with a zero for each sample if there is no text."""
+        return self.text_keys or (0,) * batch
 
     @property
     def heads(self) -> dict[Triple, tuple[int, ...]]:
@@ -50,45 +51,41 @@ class Plan:
     @property
     def pairs(self) -> int:
         """Query-key pairs over all heads, for the sample with the longest text."""
-        text = self.text_queries * self.video_keys + (self.video_queries + self.text_queries) * self.longest_text
-        return sum(
-            len(heads) * (_video_pairs(self.tiling, window, self.query_tiles, self.key_tiles) + text)
-            for window, heads in self.heads.items()
-        )
+        text_to_video = self.text_queries * self.video_keys
+        all_to_text = (self.video_queries + self.text_queries) * self.longest_text
+        pairs = 0
+        for window, heads in self.heads.items():
+            video_to_video = _video_pairs(self.tiling, window, self.query_tiles, self.key_tiles)
+            pairs += len(heads) * (video_to_video + text_to_video + all_to_text)
+        return pairs
 
 
 @lru_cache(maxsize=256)
 def tile_rows(tiling: Tiling, tiles: Tiles) -> dict[int, range]:
     """The rows that each tile takes in a tensor that holds `tiles`."""
     sizes = tiling.tile_tokens
-    held = range(len(sizes)) if tiles is None else tiles
-    if any(a >= b for a, b in pairwise((-1, *held, len(sizes)))):
-        raise ValueError(f"Tile numbers must ascend and lie in 0..{len(sizes) - 1}, but are {tiles}.")
+    held = tiling.expand(tiles)
     bounds = accumulate((sizes[tile] for tile in held), initial=0)
     return {tile: range(start, stop) for tile, (start, stop) in zip(held, pairwise(bounds))}
 
 
 def seen_tiles(tiling: Tiling, window: Triple, query_tiles: Tiles, key_tiles: Tiles) -> dict[int, tuple[int, ...]]:
     """For each query tile, the key tiles in its window, ascending. Linear in the tiles, unlike `Tiling.seen`."""
-    queries, keys = tile_rows(tiling, query_tiles), tile_rows(tiling, key_tiles)
-    _, rows, columns = tiling.tiles
-    boxes = {tile: box for tile, box in enumerate(product(*tiling.spans(window))) if tile in queries}
-    inside = {
-        box: tuple(tile for t, h, w in product(*box) if (tile := (t * rows + h) * columns + w) in keys)
-        for box in set(boxes.values())
-    }
-    return {tile: inside[box] for tile, box in boxes.items()}
-
-
-@lru_cache(maxsize=256)
-def _tokens(tiling: Tiling, tiles: Tiles) -> int:
-    return sum(map(len, tile_rows(tiling, tiles).values()))
+    boxes = tiling.boxes(window)
+    box_of_query = {tile: boxes[tile] for tile in tiling.expand(query_tiles)}
+    held_keys = set(tiling.expand(key_tiles))
+    keys_in_box = {}
+    for box in set(box_of_query.values()):
+        keys_in_box[box] = tuple(tile for tile in tiling.tiles_in(box) if tile in held_keys)
+    return {tile: keys_in_box[box] for tile, box in box_of_query.items()}
 
 
 @lru_cache(maxsize=8192)
 def _heads(tiling: Tiling, windows: tuple[Triple, ...]) -> dict[Triple, tuple[int, ...]]:
-    clipped = [tiling.clip(window) for window in windows]
-    return {window: tuple(h for h, own in enumerate(clipped) if own == window) for window in sorted(set(clipped))}
+    heads_by_window: dict[Triple, list[int]] = {}
+    for head, window in enumerate(windows):
+        heads_by_window.setdefault(tiling.clip(window), []).append(head)
+    return {window: tuple(heads) for window, heads in sorted(heads_by_window.items())}
 
 
 @lru_cache(maxsize=1024)
@@ -96,5 +93,7 @@ def _video_pairs(tiling: Tiling, window: Triple, query_tiles: Tiles, key_tiles: 
     if query_tiles is None and key_tiles is None:
         return tiling.pairs(window)
     sizes = tiling.tile_tokens
-    seen = seen_tiles(tiling, window, query_tiles, key_tiles)
-    return sum(sizes[tile] * sum(sizes[key] for key in keys) for tile, keys in seen.items())
+    pairs = 0
+    for query_tile, seen in seen_tiles(tiling, window, query_tiles, key_tiles).items():
+        pairs += sizes[query_tile] * sum(sizes[key_tile] for key_tile in seen)
+    return pairs

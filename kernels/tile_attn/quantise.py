@@ -16,21 +16,32 @@ SMALLEST_SCALE = 1e-12  # An all-zero block must not divide by zero, nor may a p
 
 def valid_keys(x: Tensor, plan: Plan) -> list[Tensor]:
     """Each sample's rows of k or v, without the padded text."""
-    return [x[b : b + 1, : plan.video_keys + text] for b, text in enumerate(plan.text_keys or (0,) * len(x))]
+    text_lengths = plan.text_lengths(len(x))
+    return [x[sample : sample + 1, : plan.video_keys + text] for sample, text in enumerate(text_lengths)]
 
 
 def mean_key(k: Tensor, plan: Plan) -> Tensor:
     """[B, 1, H, D] in fp32. Subtracting it moves all of a query's scores alike, and leaves less to quantise."""
-    return torch.cat([x.sum(1, keepdim=True, dtype=torch.float32) / max(x.shape[1], 1) for x in valid_keys(k, plan)])
+    means = []
+    for keys in valid_keys(k, plan):
+        total = keys.sum(1, keepdim=True, dtype=torch.float32)
+        means.append(total / max(keys.shape[1], 1))
+    return torch.cat(means)
 
 
 def value_scale(v: Tensor, plan: Plan) -> Tensor:
     """[B, 1, H, D] in fp32: one scale per channel, which can be applied after the sum over keys."""
-    peaks = [
-        torch.linalg.vector_norm(x, torch.inf, 1, keepdim=True) if x.shape[1] else x.sum(1, keepdim=True)
-        for x in valid_keys(v, plan)
-    ]
-    return (torch.cat(peaks).float() / LARGEST["fp8"]).clamp(min=SMALLEST_SCALE)
+    peaks = []
+    for values in valid_keys(v, plan):
+        if values.shape[1]:
+            peaks.append(torch.linalg.vector_norm(values, ord=torch.inf, dim=1, keepdim=True))
+        else:
+            peaks.append(values.sum(1, keepdim=True))  # zeros; the norm refuses an empty dim
+    return _scale(torch.cat(peaks).float(), "fp8")
+
+
+def _scale(peak: Tensor, precision: str) -> Tensor:
+    return (peak / LARGEST[precision]).clamp(min=SMALLEST_SCALE)
 
 
 def round_probabilities(weights: Tensor) -> Tensor:
@@ -53,11 +64,12 @@ def round_inputs(
 
 
 def _round_blocks(x: Tensor, rows: dict[int, range], precision: str) -> Tensor:
-    sizes = [len(tile) for tile in rows.values()]
+    tile_sizes = [len(tile) for tile in rows.values()]
+    text_rows = x.shape[1] - sum(tile_sizes)
     rounded = []
-    for block in x.split([*sizes, x.shape[1] - sum(sizes)], dim=1):
+    for block in x.split([*tile_sizes, text_rows], dim=1):
         if block.shape[1]:
-            scale = (block.abs().amax((1, 3), keepdim=True) / LARGEST[precision]).clamp(min=SMALLEST_SCALE)
+            scale = _scale(block.abs().amax((1, 3), keepdim=True), precision)
             rounded.append(_round(block / scale, precision) * scale)
     return torch.cat(rounded, 1)
 

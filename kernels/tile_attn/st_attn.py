@@ -14,7 +14,8 @@ from .optional import Broken, Unusable, optional_module
 from .plan import Plan
 
 TILE_SIZE = (6, 8, 8)
-TEXT_GRID, TEXT_ROWS = (30, 48, 80), 256
+TEXT_GRID = (30, 48, 80)  # the only grid on which it takes text
+TEXT_ROWS = 256
 WINDOWS: dict[Triple, tuple[Triple, ...]] = {
     (30, 48, 80): (
         (1, 6, 10), (3, 3, 3), (3, 3, 5), (3, 5, 5), (5, 1, 1), (5, 1, 10), (5, 3, 3), (5, 3, 5), (5, 5, 5), (5, 5, 7),
@@ -40,16 +41,19 @@ def kernel() -> Callable[..., Tensor]:
         except Broken as error:
             failure = error
             continue
+        if not module:
+            continue
         # Both import without their extension. One then fails when called, and the other runs a different kernel.
-        if module and getattr(module, "sta_fwd", True) is not None:
+        extension_failed = hasattr(module, "sta_fwd") and module.sta_fwd is None
+        if not extension_failed:
             return module.sliding_tile_attention
-        if module:
-            failure = Broken(f"{name.partition('.')[0]} is installed, but its extension does not load with this torch")
+        failure = Broken(f"{name.partition('.')[0]} is installed, but its extension does not load with this torch")
     raise failure or Unusable("neither st-attn nor fastvideo-kernel is installed")
 
 
 def check(plan: Plan) -> None:
-    grid, text = plan.tiling.grid, max(plan.text_queries, plan.longest_text)
+    grid = plan.tiling.grid
+    text = max(plan.text_queries, plan.longest_text)
     if grid not in WINDOWS or plan.tiling.tile_size != TILE_SIZE:
         raise Unusable(
             f"it is compiled for the grids {', '.join(map(str, WINDOWS))} in tiles of {TILE_SIZE}, "
@@ -57,26 +61,37 @@ def check(plan: Plan) -> None:
         )
     if plan.query_tiles is not None or plan.key_tiles is not None:
         raise Unusable("it needs the whole grid on one rank, so it cannot serve ring attention")
-    if text > (TEXT_ROWS if grid == TEXT_GRID else 0):
+    if text > _text_rows(grid):
         raise Unusable(f"it takes up to {TEXT_ROWS} text tokens on the grid {TEXT_GRID} only, and {grid} has {text}")
     for window in plan.heads:
         if window not in WINDOWS[grid]:
             raise Unusable(f"on {grid} it has the windows {', '.join(map(str, WINDOWS[grid]))}, but not {window}")
 
 
+def _text_rows(grid: Triple) -> int:
+    return TEXT_ROWS if grid == TEXT_GRID else 0
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
-    samples = zip(q, k, v, plan.text_keys or (0,) * len(q))
-    outs = [prepared(q, k, v, plan, text)()[:, :, : len(q)] for q, k, v, text in samples]
-    return (torch.cat(outs) if len(outs) > 1 else outs[0]).transpose(1, 2)
+    outs = []
+    for sample, text_length in enumerate(plan.text_lengths(len(q))):
+        padded_out = prepared(q[sample], k[sample], v[sample], plan, text_length)()
+        outs.append(padded_out[:, :, : q.shape[1]])
+    out = torch.cat(outs) if len(outs) > 1 else outs[0]
+    return out.transpose(1, 2)
 
 
 def prepared(q: Tensor, k: Tensor, v: Tensor, plan: Plan, text: int) -> Callable[[], Tensor]:
     """The package's call for one sample [S, H, D], with its inputs copied into the layout that it needs."""
-    has_text, video = plan.tiling.grid == TEXT_GRID, plan.tiling.tokens
-    packed = [_heads_first(x, video + TEXT_ROWS * has_text) for x in (q, k[: video + text], v[: video + text])]
+    grid = plan.tiling.grid
+    keys = plan.tiling.tokens + text
+    padded_rows = plan.tiling.tokens + _text_rows(grid)
+    packed = [_heads_first(x, padded_rows) for x in (q, k[:keys], v[:keys])]
     windows = [plan.tiling.clip(window) for window in plan.windows]
+    has_text = grid == TEXT_GRID
+    grid_name = "x".join(map(str, grid))
     # By position, since the two packages name the last parameter differently.
-    return partial(kernel(), *packed, windows, text, has_text, "x".join(map(str, plan.tiling.grid)))
+    return partial(kernel(), *packed, windows, text, has_text, grid_name)
 
 
 def _heads_first(x: Tensor, rows: int) -> Tensor:

@@ -27,10 +27,13 @@ DENSE_WORK = (Plan(Tiling((21, 30, 52), (6, 8, 8)), ((4, 4, 7),) * 8),)
 def random_inputs(plan: Plan, head_dim: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
     """q, k and v as slices of one buffer. The global random state is left alone."""
     rows = max(plan.video_queries, plan.video_keys) + max(plan.text_queries, plan.longest_text)
-    one_head = torch.randn(
-        len(plan.text_keys) or 1, rows, 3, 1, head_dim, generator=torch.Generator().manual_seed(0), device="cpu"
-    ).to(device, dtype)
-    return torch.cat([one_head.roll(head, -1).roll(head, 1) for head in range(len(plan.windows))], 3).unbind(2)
+    batch = len(plan.text_keys) or 1
+    generator = torch.Generator().manual_seed(0)
+    one_head = torch.randn(batch, rows, 3, 1, head_dim, generator=generator, device="cpu").to(device, dtype)
+    # Rolled along channels and rows, so that the heads differ.
+    heads = [one_head.roll(head, -1).roll(head, 1) for head in range(len(plan.windows))]
+    q, k, v = torch.cat(heads, 3).unbind(2)
+    return q, k, v
 
 
 def relative_error(result: Tensor, wanted: Tensor) -> float:

@@ -16,11 +16,16 @@ class Config(NamedTuple):
 
 def config_for(capability: tuple[int, int], precision: str) -> Config:
     """Hopper's were within 3% of the fastest timed on an H200. The others have only been compiled."""
-    if capability[0] == 9:
+    major, _ = capability
+    if major == 9 and precision == "fp8":
         # Two small programs fit on a multiprocessor, where one's softmax overlaps the other's matrix products.
-        return Config(64, 128, 4, 3, True) if precision == "fp8" else Config(128, 128, 8, 3, True)
-    if capability[0] in (10, 11):
-        return Config(128, 64, 8, 3, True)
-    if capability[0] == 8 and precision == "exact":
-        return Config(64, 64, 4, 2)
-    return Config(128, 32, 8, 4 if capability[0] == 12 and precision == "fp8" else 3)
+        return Config(block_m=64, block_n=128, warps=4, stages=3, descriptors=True)
+    if major == 9:
+        return Config(block_m=128, block_n=128, warps=8, stages=3, descriptors=True)
+    if major in (10, 11):
+        return Config(block_m=128, block_n=64, warps=8, stages=3, descriptors=True)
+    if major == 8 and precision == "exact":
+        return Config(block_m=64, block_n=64, warps=4, stages=2)
+    if major == 12 and precision == "fp8":
+        return Config(block_m=128, block_n=32, warps=8, stages=4)
+    return Config(block_m=128, block_n=32, warps=8, stages=3)

@@ -7,8 +7,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..dense import Result
-from ..geometry import Tiling
-from ..plan import Plan, Tiles, tile_rows
+from ..geometry import Tiles, Tiling, ceil_div
+from ..plan import Plan, tile_rows
 from ..quantise import value_scale
 from .attention_kernel import attention
 from .configs import Config
@@ -34,11 +34,13 @@ def attend(
     key_mean: Tensor | None = None,
 ) -> Result:
     batch, queries, heads, head_dim = q.shape
-    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+    out = q.new_empty(q.shape)
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     q, k, v = map(_loadable, (q, k, v))
-    text_keys = integers(plan.text_keys or (0,) * batch, q.device)
-    table = tables(plan, config, precision != "exact", q.device)
-    blocks, text_blocks = table.most_blocks, -(-plan.text_queries // config.block_m)
+    text_keys = integers(plan.text_lengths(batch), q.device)
+    table = tables(plan, config, per_tile=precision != "exact", device=q.device)
+    text_blocks = ceil_div(plan.text_queries, config.block_m)
+    video_blocks = table.most_blocks - text_blocks
     text_column_stop = column_stops(plan.tiling, plan.key_tiles)[-1] + aligned(plan.longest_text)
     q_scales = k_scales = v_scales = None
 
@@ -52,15 +54,15 @@ def attend(
             v, v_scales = _quantise_values(v, plan, text_keys, text_column_stop)
         # Heads first, as a view. A block shaped [1, rows, 1, D] would take the queries out of shared memory, and ptxas
         # would then wait for each of Hopper's matrix instructions in turn.
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v if precision == "fp8" else v.transpose(1, 2)
-        value_block = [head_dim, config.block_n] if precision == "fp8" else [config.block_n, head_dim]
-        shapes = [1, 1, config.block_m, head_dim], [1, 1, config.block_n, head_dim], [1, 1, *value_block]
-        sources = map(TensorDescriptor.from_tensor, (q, k, v), shapes) if config.descriptors else (q, k, v)
-        attention[blocks * heads, batch](
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+        if precision != "fp8":  # `_quantise_values` has made it [B, H, D, columns] already
+            v = v.transpose(1, 2)
+        sources = _descriptors(q, k, v, config, precision) if config.descriptors else (q, k, v)
+        attention[table.most_blocks * heads, batch](
             *sources, q.stride()[:3], k.stride()[:3], v.stride()[:3], out, lse,
             table.heads, table.queries, table.keys, text_keys,
             q_scales, k_scales, v_scales,
-            heads, queries, text_blocks, blocks - text_blocks, plan.video_keys, text_column_stop,
+            heads, queries, text_blocks, video_blocks, plan.video_keys, text_column_stop,
             _slot_count(plan.tiling, plan.query_tiles), _slot_count(plan.tiling, plan.key_tiles),
             D=head_dim, BLOCK_M=config.block_m, BLOCK_N=config.block_n, PRECISION=precision, TMA=config.descriptors,
             num_warps=config.warps, num_stages=config.stages, enable_fp_fusion=True,
@@ -68,13 +70,26 @@ def attend(
     return out, lse
 
 
+def _descriptors(q: Tensor, k: Tensor, v: Tensor, config: Config, precision: str) -> tuple[TensorDescriptor, ...]:
+    head_dim = q.shape[-1]
+    value_block = [head_dim, config.block_n] if precision == "fp8" else [config.block_n, head_dim]
+    return (
+        TensorDescriptor.from_tensor(q, [1, 1, config.block_m, head_dim]),
+        TensorDescriptor.from_tensor(k, [1, 1, config.block_n, head_dim]),
+        TensorDescriptor.from_tensor(v, [1, 1, *value_block]),
+    )
+
+
 def _loadable(x: Tensor) -> Tensor:
     """x itself if its rows are aligned for wide loads, as those of any projection are, and otherwise a copy."""
     aligned_rows = x.data_ptr() % 16 == 0 and all(stride and stride % 16 == 0 for stride in x.stride()[:3])
-    return x if aligned_rows and x.stride(1) < LARGEST_ROW_STRIDE else x.new_empty(x.shape).copy_(x)
+    if aligned_rows and x.stride(1) < LARGEST_ROW_STRIDE:
+        return x
+    return x.new_empty(x.shape).copy_(x)
 
 
 def _slot_count(tiling: Tiling, tiles: Tiles) -> int:
+    """The number of 8-bit scales per head: one for each tile, and one for the text."""
     return len(tile_rows(tiling, tiles)) + 1
 
 
@@ -83,10 +98,11 @@ def _quantise(
 ) -> tuple[Tensor, Tensor]:
     batch, _, heads, head_dim = x.shape
     out = x.new_empty(x.shape, dtype=FORMATS[precision])
-    scales = x.new_empty(batch, heads, _slot_count(tiling, tiles), dtype=torch.float32)
+    slot_count = _slot_count(tiling, tiles)
+    scales = x.new_empty(batch, heads, slot_count, dtype=torch.float32)
     if mean is not None:
         mean = mean.float().expand(batch, 1, heads, head_dim).contiguous()
-    quantise_blocks[scales.shape[::-1]](
+    quantise_blocks[slot_count, heads, batch](
         x, x.stride()[:3], mean, out, out.stride()[:3], scales, slots(tiling, tiles, x.device), text_rows, video,
         D=head_dim, **QUANTISE_OPTIONS,
     )  # fmt: skip

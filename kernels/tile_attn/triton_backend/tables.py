@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..geometry import Tiling, Triple
-from ..plan import Plan, Tiles, seen_tiles, tile_rows
+from ..geometry import Tiles, Tiling, Triple, ceil_div
+from ..plan import Plan, seen_tiles, tile_rows
 from .configs import Config
 
 COLUMN_ALIGNMENT = 16  # In fp8, v is stored transposed, and a load must start on a multiple of 16 bytes.
@@ -50,14 +50,18 @@ class Tables(NamedTuple):
 
 def tables(plan: Plan, config: Config, per_tile: bool, device: torch.device) -> Tables:
     """With `per_tile` no block spans two tiles, so that it has one 8-bit scale."""
-    layout = _Layout(plan.tiling, plan.query_tiles, plan.key_tiles, plan.text_queries, *config[:2], per_tile)
-    table = _tables_by_layout(plan.tiling, plan.text_queries, device).setdefault(layout, _GrowingTable(layout, device))
-    windows = sorted(plan.heads, key=plan.tiling.pairs, reverse=True)
-    places = [table.place(window) for window in windows]
-    heads = tuple(
-        (head, place.start, len(place)) for window, place in zip(windows, places) for head in plan.heads[window]
+    layout = _Layout(
+        plan.tiling, plan.query_tiles, plan.key_tiles, plan.text_queries, config.block_m, config.block_n, per_tile
     )
-    return Tables(integers(heads, device), table.queries, table.keys, max(map(len, places)))
+    tables_by_layout = _tables_by_layout(plan.tiling, plan.text_queries, device)
+    table = tables_by_layout.setdefault(layout, _GrowingTable(layout, device))
+    head_entries = []
+    most_blocks = 0
+    for window in sorted(plan.heads, key=plan.tiling.pairs, reverse=True):
+        blocks = table.place(window)
+        head_entries += [(head, blocks.start, len(blocks)) for head in plan.heads[window]]
+        most_blocks = max(most_blocks, len(blocks))
+    return Tables(integers(tuple(head_entries), device), table.queries, table.keys, most_blocks)
 
 
 @lru_cache(maxsize=1 << 15)
@@ -68,18 +72,21 @@ def integers(values: tuple, device: torch.device) -> Tensor:
 @lru_cache(maxsize=256)
 def slots(tiling: Tiling, tiles: Tiles, device: torch.device) -> Tensor:
     """[tiles, 3]: each tile's first row, its number of rows, and where it ends in a transposed v."""
-    spans = zip(tile_rows(tiling, tiles).values(), column_stops(tiling, tiles)[1:])
-    rows = [(span.start, len(span), column) for span, column in spans]
-    return torch.tensor(rows or [(0, 0, 0)], dtype=torch.int32, device="cpu").to(device)
+    rows_by_tile = tile_rows(tiling, tiles).values()
+    stops = column_stops(tiling, tiles)[1:]
+    entries = [(rows.start, len(rows), column_stop) for rows, column_stop in zip(rows_by_tile, stops)]
+    return torch.tensor(entries or [(0, 0, 0)], dtype=torch.int32, device="cpu").to(device)
 
 
 @lru_cache(maxsize=256)
 def column_stops(tiling: Tiling, tiles: Tiles) -> list[int]:
-    return list(accumulate((aligned(len(rows)) for rows in tile_rows(tiling, tiles).values()), initial=0))
+    """0, then where each tile ends in a transposed v."""
+    widths = [aligned(len(rows)) for rows in tile_rows(tiling, tiles).values()]
+    return list(accumulate(widths, initial=0))
 
 
 def aligned(columns: int) -> int:
-    return -(-columns // COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
+    return ceil_div(columns, COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
 
 
 class _Layout(NamedTuple):
@@ -99,7 +106,8 @@ class _GrowingTable:
     keys: Tensor
 
     def __init__(self, layout: _Layout, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+        self.layout = layout
+        self.device = device
         self.places: dict[Triple, range] = {}
 
     def place(self, window: Triple) -> range:
@@ -108,8 +116,10 @@ class _GrowingTable:
             queries, keys = (x.to(self.device, non_blocking=True) for x in _window_tables(self.layout, window))
             count = len(queries)
             if self.places:
-                queries[:, QueryBlock._fields.index("first") :] += len(self.keys)
-                queries, keys = torch.cat([self.queries, queries]), torch.cat([self.keys, keys])
+                key_block_fields = slice(QueryBlock._fields.index("first"), None)
+                queries[:, key_block_fields] += len(self.keys)
+                queries = torch.cat([self.queries, queries])
+                keys = torch.cat([self.keys, keys])
             self.queries, self.keys = queries, keys
             self.places[window] = range(len(queries) - count, len(queries))
         return self.places[window]
@@ -117,49 +127,88 @@ class _GrowingTable:
 
 @lru_cache(maxsize=4)
 def _tables_by_layout(tiling: Tiling, text_queries: int, device: torch.device) -> dict[_Layout, _GrowingTable]:
-    """Only the last few sizes and prompts keep theirs. On a ring, each has a layout for every member's keys."""
+    """Only the last few sizes and prompts keep theirs. On a ring, each has a layout for every rank's keys."""
     return {}
 
 
-def _window_tables(layout: _Layout, window: Triple) -> tuple[Tensor, Tensor]:
-    tiling, query_tiles, key_tiles, text_queries, block_m, block_n, per_tile = layout
-    query_rows, key_rows = tile_rows(tiling, query_tiles), tile_rows(tiling, key_tiles)
-    query_slot, key_slot = ({tile: slot for slot, tile in enumerate(rows)} for rows in (query_rows, key_rows))
-    columns = column_stops(tiling, key_tiles)
-    keys: list[KeyBlock] = []
-    listed: dict[tuple[int, ...], tuple[int, int, int]] = {}
+class _Run(NamedTuple):
+    """Consecutive rows: one tile, or several that have been merged, with the slot of the last."""
 
-    def query_blocks(rows: range, slot: int, seen: tuple[int, ...]) -> list[QueryBlock]:
-        if seen not in listed:
-            runs = [(key_slot[tile], key_rows[tile]) for tile in seen]
-            blocks = [
-                KeyBlock(stop, min(block_n, stop - run.start), place, columns[place + 1] - (run.stop - stop))
-                for place, run in (runs if per_tile else _merged(runs))
-                for stop in reversed(range(run.stop, run.start, -block_n))
-            ]
-            full = sum(block.rows == block_n for block in blocks)
-            listed[seen] = len(keys), len(keys) + full, len(keys) + len(blocks)
-            keys.extend(sorted(blocks, key=lambda block: block.rows < block_n))
-        return [QueryBlock(start, min(block_m, rows.stop - start), slot, *listed[seen]) for start in rows[::block_m]]
+    slot: int
+    rows: range
+
+
+class _KeyTable:
+    """One window's key blocks. Queries that see the same tiles share them."""
+
+    def __init__(self, layout: _Layout) -> None:
+        self.layout = layout
+        self.run_of_tile = _tile_runs(layout.tiling, layout.key_tiles)
+        self.column_stops = column_stops(layout.tiling, layout.key_tiles)
+        self.blocks: list[KeyBlock] = []
+        self.listed: dict[tuple[int, ...], tuple[int, int, int]] = {}
+
+    def place(self, tiles: tuple[int, ...]) -> tuple[int, int, int]:
+        """`first`, `short` and `end` of a `QueryBlock` that sees these tiles."""
+        if tiles not in self.listed:
+            blocks = self._cut(tiles)
+            first = len(self.blocks)
+            self.blocks += [block for block in blocks if block.rows == self.layout.block_n]
+            short = len(self.blocks)
+            self.blocks += [block for block in blocks if block.rows < self.layout.block_n]
+            self.listed[tiles] = first, short, len(self.blocks)
+        return self.listed[tiles]
+
+    def _cut(self, tiles: tuple[int, ...]) -> list[KeyBlock]:
+        block_n = self.layout.block_n
+        runs = [self.run_of_tile[tile] for tile in tiles]
+        blocks = []
+        for slot, rows in runs if self.layout.per_tile else _merged(runs):
+            row_to_column = self.column_stops[slot + 1] - rows.stop
+            for stop in reversed(range(rows.stop, rows.start, -block_n)):
+                blocks.append(KeyBlock(stop, min(block_n, stop - rows.start), slot, stop + row_to_column))
+        return blocks
+
+
+def _window_tables(layout: _Layout, window: Triple) -> tuple[Tensor, Tensor]:
+    """The window's `QueryBlock`s and `KeyBlock`s, on the CPU."""
+    run_of_tile = _tile_runs(layout.tiling, layout.query_tiles)
+    seen_by_tile = seen_tiles(layout.tiling, window, layout.query_tiles, layout.key_tiles)
+    keys = _KeyTable(layout)
+
+    def query_blocks(run: _Run, seen: tuple[int, ...]) -> list[QueryBlock]:
+        first, short, end = keys.place(seen)
+        blocks = []
+        for start in run.rows[:: layout.block_m]:
+            rows = min(layout.block_m, run.rows.stop - start)
+            blocks.append(QueryBlock(start, rows, run.slot, first, short, end))
+        return blocks
 
     video: list[QueryBlock] = []
-    for seen, group in groupby(seen_tiles(tiling, window, query_tiles, key_tiles).items(), key=lambda item: item[1]):
-        runs = [(query_slot[tile], query_rows[tile]) for tile, _ in group]
-        for slot, rows in runs if per_tile else _merged(runs):
-            video += query_blocks(rows, slot, seen)
-    video.sort(key=lambda block: block.first - block.end)
+    for seen, query_tiles in groupby(seen_by_tile, key=lambda tile: seen_by_tile[tile]):
+        runs = [run_of_tile[tile] for tile in query_tiles]
+        for run in runs if layout.per_tile else _merged(runs):
+            video += query_blocks(run, seen)
+    video.sort(key=lambda block: block.end - block.first, reverse=True)
 
-    start = sum(map(len, query_rows.values()))
-    text = query_blocks(range(start, start + text_queries), len(query_rows), tuple(key_rows))
-    keys.append(KeyBlock())  # An empty tensor would have no address to give the kernel.
-    query_table, key_table = (torch.tensor(rows, dtype=torch.int32, device="cpu") for rows in (text + video, keys))
+    text_start = layout.tiling.count_tokens(layout.query_tiles)
+    text_run = _Run(slot=len(run_of_tile), rows=range(text_start, text_start + layout.text_queries))
+    text = query_blocks(text_run, seen=tuple(keys.run_of_tile))
+    query_table = torch.tensor(text + video, dtype=torch.int32, device="cpu")
+    # One block more, since an empty tensor would have no address to give the kernel.
+    key_table = torch.tensor([*keys.blocks, KeyBlock()], dtype=torch.int32, device="cpu")
     return query_table, key_table
 
 
-def _merged(runs: Iterable[tuple[int, range]]) -> list[tuple[int, range]]:
-    merged: list[tuple[int, range]] = []
-    for slot, rows in runs:
-        if merged and merged[-1][1].stop == rows.start:
-            rows = range(merged.pop()[1].start, rows.stop)
-        merged.append((slot, rows))
+def _tile_runs(tiling: Tiling, tiles: Tiles) -> dict[int, _Run]:
+    return {tile: _Run(slot, rows) for slot, (tile, rows) in enumerate(tile_rows(tiling, tiles).items())}
+
+
+def _merged(runs: Iterable[_Run]) -> list[_Run]:
+    merged: list[_Run] = []
+    for run in runs:
+        if merged and merged[-1].rows.stop == run.rows.start:
+            merged[-1] = _Run(run.slot, range(merged[-1].rows.start, run.rows.stop))
+        else:
+            merged.append(run)
     return merged
