@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import socket
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,20 +30,25 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_addresses() -> dict[str, list[str]]:
-    return {
-        name: [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
-        for name, entries in psutil.net_if_addrs().items()
-    }
+    addresses = {}
+    for name, entries in psutil.net_if_addrs().items():
+        addresses[name] = [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
+    return addresses
 
 
 def _address_of_host(host_name: str) -> str:
-    """The first that gloo could bind to."""
-    local = {address.partition("%")[0] for addresses in _interface_addresses().values() for address in addresses}
+    """The first of the host's addresses that gloo could bind to."""
+    on_interfaces = chain.from_iterable(_interface_addresses().values())
+    local = {address.partition("%")[0] for address in on_interfaces}  # without IPv6's "%zone"
     try:
-        resolved = [str(entry[4][0]) for entry in socket.getaddrinfo(host_name, None, type=socket.SOCK_STREAM)]
+        resolved = socket.getaddrinfo(host_name, None, type=socket.SOCK_STREAM)
     except OSError:
         return LOOPBACK
-    return next((address for address in resolved if address in local or _is_loopback(address)), LOOPBACK)
+    for *_, socket_address in resolved:
+        address = str(socket_address[0])
+        if address in local or _is_loopback(address):
+            return address
+    return LOOPBACK
 
 
 def own_endpoint() -> Endpoint:

@@ -13,6 +13,7 @@ import torch
 from fastvideo_cli.messages import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CGROUP_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def gpu_count() -> int:
@@ -37,7 +38,8 @@ def _first_gpu(name: str) -> int:
 def check_device(name: str, local_ranks: int) -> None:
     if name == "cpu":
         return
-    count, first = gpu_count(), _first_gpu(name)
+    count = gpu_count()
+    first = _first_gpu(name)
     if not count:
         cause = "This machine has an NVIDIA GPU, but torch" if has_nvidia_device() else "Torch"
         raise InputError(
@@ -55,7 +57,8 @@ def claim_device(name: str) -> torch.device:
     """This rank's device, made current. NCCL needs that before its group starts."""
     if name == "cpu":
         return torch.device("cpu")
-    device = torch.device("cuda", _first_gpu(name) + int(os.environ.get("LOCAL_RANK", 0)))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", _first_gpu(name) + local_rank)
     torch.cuda.set_device(device)
     return device
 
@@ -76,7 +79,8 @@ def synchronize(device: torch.device) -> None:
 def take_peak_memory(device: torch.device) -> int:
     """Bytes at the peak since the last call. A CPU reports the process's peak so far."""
     if device.type != "cuda":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit
     peak = torch.cuda.max_memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     return peak
@@ -84,23 +88,29 @@ def take_peak_memory(device: torch.device) -> int:
 
 def host_memory() -> int:
     """Bytes available on the host. In a container, the cgroup's limit counts."""
-    limits = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    texts = [path.read_text().strip() for path in limits if path.exists()]
-    return min([psutil.virtual_memory().available, *(int(text) for text in texts if text.isdigit())])
+    available = psutil.virtual_memory().available
+    for path in CGROUP_MEMORY_LIMITS:
+        limit = path.read_text().strip() if path.exists() else ""
+        if limit.isdigit():
+            available = min(available, int(limit))
+    return available
 
 
 def free_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return host_memory()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free, _total = torch.cuda.mem_get_info(device)
+    return free
 
 
 def describe_gpus() -> list[str]:
     if not gpu_count():
         return [f"GPUs: none that torch can use (it is built for CUDA {torch.version.cuda})"]
-    cards = map(torch.cuda.get_device_properties, range(gpu_count()))
-    lines = [f"cuda:{n}: {c.name}, sm_{c.major}{c.minor}, {c.total_memory / 1e9:.0f} GB" for n, c in enumerate(cards)]
+    lines = []
+    for index in range(gpu_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        lines.append(f"cuda:{index}: {gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 1e9:.0f} GB")
     return [*lines, f"CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"]
 
 
@@ -122,12 +132,14 @@ def capability(name: str) -> tuple[int, int] | None:
 
 def compiles_fp8(name: str) -> bool:
     """Triton has no fp8 type before compute capability 8.9, and torch works round that from 2.13 on."""
-    return (
-        name == "cpu" or not gpu_count() or torch.__version__ >= "2.13" or torch.cuda.get_device_capability() >= (8, 9)
-    )
+    if torch.__version__ >= "2.13":
+        return True
+    gpu_capability = capability(name)
+    return gpu_capability is None or gpu_capability >= (8, 9)
 
 
 def return_freed_host_memory() -> None:
     """glibc keeps the holes that large temporaries leave between lasting tensors, unless it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Exchanges between ranks. All are one `all_to_all_single`, which takes uneven and empty pieces on gloo and NCCL."""
+"""Collectives on tensors. All are one `all_to_all_single`, which takes uneven and empty pieces on gloo and NCCL."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -10,49 +10,66 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-Handle = Callable[[], Tensor]  # waits for an exchange, and gives what it brought
+Handle = Callable[[], Tensor]  # waits for an exchange, and returns what was received
 
 
 def even_sizes(total: int, parts: int) -> list[int]:
     """The sizes that `tensor_split` makes."""
-    return [total // parts + (part < total % parts) for part in range(parts)]
+    size, remainder = divmod(total, parts)
+    return [size + 1 if part < remainder else size for part in range(parts)]
 
 
 def even_slices(whole: slice, parts: int) -> list[slice]:
-    ends = accumulate(even_sizes(whole.stop - whole.start, parts), initial=whole.start)
-    return [slice(start, stop) for start, stop in pairwise(ends)]
+    sizes = even_sizes(whole.stop - whole.start, parts)
+    bounds = accumulate(sizes, initial=whole.start)
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
 def start_exchange(pieces: Sequence[Tensor], dim: int, sizes: Sequence[int], group: ProcessGroup | None) -> Handle:
     """Send `pieces[r]` to rank r, in the background.
 
-    The returned function waits, and gives what arrived, joined along `dim`, where rank r sent `sizes[r]`.
+    The handle returns what was received, concatenated along `dim`, of which rank r sent `sizes[r]`.
     """
-    # With `dim` outermost, the pieces arrive already joined.
+    # With `dim` outermost, the pieces arrive already concatenated.
     pieces = [piece.movedim(dim, 0) for piece in pieces]
-    counts = [piece.numel() for piece in pieces]
-    sent = pieces[0].new_empty(sum(counts))
-    for piece, slot in zip(pieces, sent.split(counts)):
+    send_counts = [piece.numel() for piece in pieces]
+    send_buffer = pieces[0].new_empty(sum(send_counts))
+    for piece, slot in zip(pieces, send_buffer.split(send_counts)):
         slot.view(piece.shape).copy_(piece)
-    row = pieces[dist.get_rank(group)].shape[1:]
-    received = sent.new_empty(sum(sizes) * prod(row))
-    pending = [dist.all_to_all_single(received, sent, [n * prod(row) for n in sizes], counts, group, async_op=True)]
 
-    def finish() -> Tensor:
-        if pending:
-            pending.pop().wait()
-        return received.view(sum(sizes), *row).movedim(0, dim)
+    row_shape = pieces[dist.get_rank(group)].shape[1:]
+    receive_counts = [size * prod(row_shape) for size in sizes]
+    receive_buffer = send_buffer.new_empty(sum(receive_counts))
+    work = dist.all_to_all_single(receive_buffer, send_buffer, receive_counts, send_counts, group, async_op=True)
 
-    return finish
+    def wait() -> Tensor:
+        nonlocal work
+        if work is not None:
+            work.wait()
+            work = None  # frees the send buffer, though the handle may be kept and called again
+        return receive_buffer.view(sum(sizes), *row_shape).movedim(0, dim)
+
+    return wait
 
 
 def all_gather(x: Tensor, dim: int, sizes: Sequence[int], group: ProcessGroup | None) -> Tensor:
-    return x if len(sizes) == 1 else start_exchange([x] * len(sizes), dim, sizes, group)()
+    """Every rank's `x`, concatenated along `dim`, of which rank r holds `sizes[r]`."""
+    if len(sizes) == 1:
+        return x
+    wait = start_exchange([x] * len(sizes), dim, sizes, group)
+    return wait()
+
+
+def all_gather_stacked(x: Tensor, ranks: int, group: ProcessGroup | None) -> Tensor:
+    """Every rank's `x`, which has the same shape on all, as `[ranks, ...]`."""
+    return all_gather(x[None], 0, [1] * ranks, group)
 
 
 def all_sum(x: Tensor, group: ProcessGroup | None) -> Tensor:
-    """For small tensors. Every rank adds in the same order, so all get the same bits and decide alike."""
-    return all_gather(x[None], 0, [1] * dist.get_world_size(group), group).sum(0) if group else x
+    """An all-reduce for small tensors. Every rank adds in the same order, so all get the same bits and decide alike."""
+    if group is None:
+        return x
+    return all_gather_stacked(x, dist.get_world_size(group), group).sum(0)
 
 
 @overload
@@ -104,7 +121,8 @@ def all_to_all_4D(
             f"all_to_all_4D takes a 4D tensor and dims (2, 1) or (1, 2), not shape {tuple(x.shape)} "
             f"and dims ({scatter_dim}, {gather_dim})."
         )
-    ranks, rank = (dist.get_world_size(group), dist.get_rank(group)) if dist.is_initialized() else (1, 0)
+    ranks = dist.get_world_size(group) if dist.is_initialized() else 1
+    rank = dist.get_rank(group) if dist.is_initialized() else 0
     if scatter_sizes is None:
         scatter_sizes = even_sizes(x.shape[scatter_dim], ranks)
     if len(scatter_sizes) != ranks or sum(scatter_sizes) != x.shape[scatter_dim]:
@@ -112,12 +130,14 @@ def all_to_all_4D(
             f"scatter_sizes {list(scatter_sizes)} must be {ranks} sizes that sum to {x.shape[scatter_dim]}."
         )
     if gather_sizes is None:
-        gather_sizes = all_gather(torch.tensor([x.shape[gather_dim]], device=x.device), 0, [1] * ranks, group).tolist()
+        local_size = torch.tensor([x.shape[gather_dim]], device=x.device)
+        gather_sizes = all_gather(local_size, 0, [1] * ranks, group).tolist()
     if len(gather_sizes) != ranks or gather_sizes[rank] != x.shape[gather_dim]:
         raise ValueError(
             f"gather_sizes {list(gather_sizes)} must be {ranks} sizes, with {x.shape[gather_dim]} for rank {rank}."
         )
     if ranks == 1:
         return (lambda: x) if async_op else x
-    handle = start_exchange(x.split(list(scatter_sizes), scatter_dim), gather_dim, gather_sizes, group)
+    pieces = x.split(list(scatter_sizes), scatter_dim)
+    handle = start_exchange(pieces, gather_dim, gather_sizes, group)
     return handle if async_op else handle().contiguous()

@@ -2,13 +2,15 @@
 
 import os
 from itertools import product
+from math import ceil
 from typing import NamedTuple
 
 from fastvideo_cli.messages import InputError, flag
 from fastvideo_cli.parallel.mesh import launched_ranks
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides
+from tile_attn.backends import WITHOUT_LSE
 
-EVEN_ENOUGH = 1.1  # the busiest Ulysses rank's heads, over the mean
+MAX_HEAD_IMBALANCE = 1.1  # the busiest Ulysses rank's heads, over the mean
 
 
 class Layout(NamedTuple):
@@ -24,20 +26,26 @@ class Layout(NamedTuple):
 
     def flags(self) -> list[str]:
         flags = ["--num-gpus", str(self.num_gpus), "--sp-size", str(self.sp_size)]
-        flags += ["--ring-degree", str(self.ring_degree)] if self.sp_size > 1 else []
-        return flags + ["--cfg-parallel"] * self.cfg_parallel + ["--dp-size", str(self.dp_size)] * (self.dp_size > 1)
+        if self.sp_size > 1:
+            flags += ["--ring-degree", str(self.ring_degree)]
+        if self.cfg_parallel:
+            flags += ["--cfg-parallel"]
+        if self.dp_size > 1:
+            flags += ["--dp-size", str(self.dp_size)]
+        return flags
 
 
 def local_ranks(ranks: int) -> int:
+    """How many of the `ranks` are on this node."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if launched_ranks() else ranks
 
 
 def count_ranks(overrides: Overrides) -> int:
+    sp_size = overrides.get("sp_size") or overrides.get("ring_degree", 1)
+    cfg_degree = 2 if overrides.get("cfg_parallel") else 1
+    implied = sp_size * cfg_degree * overrides.get("dp_size", 1)
     launched = launched_ranks()
-    implied = (overrides.get("sp_size") or overrides.get("ring_degree", 1)) * (
-        2 if overrides.get("cfg_parallel") else 1
-    )
-    ranks = overrides.get("num_gpus") or launched or implied * overrides.get("dp_size", 1)
+    ranks = overrides.get("num_gpus") or launched or implied
     if launched and ranks != launched:
         raise InputError(
             f"--num-gpus is {ranks}, but torchrun started {launched} rank(s). Make them equal, or drop --num-gpus."
@@ -48,24 +56,41 @@ def count_ranks(overrides: Overrides) -> int:
 def layouts(ranks: int, per_node: int, guided: bool) -> list[Layout]:
     """Every way to use `ranks`. Ulysses needs a fast link between all of its ranks, so it stays within a node."""
     divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
-    return [
-        Layout(ranks, ulysses * ring, ring, halves == 2, ranks // (halves * ulysses * ring))
-        for halves, ulysses, ring in product((1, 2) if guided else (1,), divisors, divisors)
-        if ranks % (halves * ulysses * ring) == 0 and per_node % ulysses == 0
-    ]
+    cfg_degrees = (1, 2) if guided else (1,)
+    found = []
+    for cfg_degree, ulysses_degree, ring_degree in product(cfg_degrees, divisors, divisors):
+        sp_size = ulysses_degree * ring_degree
+        dp_size, left_over = divmod(ranks, cfg_degree * sp_size)
+        if left_over == 0 and per_node % ulysses_degree == 0:
+            found.append(Layout(ranks, sp_size, ring_degree, cfg_parallel=cfg_degree == 2, dp_size=dp_size))
+    return found
 
 
 def matching(overrides: Overrides, candidates: list[Layout]) -> list[Layout]:
+    """The candidates that agree with the overrides. It is an error if none does."""
     wanted = {"dp_size": 1} | overrides
-    if found := [c for c in candidates if all(wanted.get(name, value) == value for name, value in c._asdict().items())]:
-        return found
-    asked = " ".join(
-        flag(name) if overrides[name] is True else f"{flag(name)} {overrides[name]}"
-        for name in LAYOUT
-        if overrides.get(name)
-    )
-    valid = "".join(f"\n  {' '.join(layout.flags())}" for layout in sorted(candidates, key=lambda c: c.dp_size))
-    raise InputError(f"{asked} is no layout for {candidates[0].num_gpus} rank(s) here. These are:{valid}")
+
+    def agrees(layout: Layout) -> bool:
+        return all(wanted.get(name, value) == value for name, value in layout._asdict().items())
+
+    found = [layout for layout in candidates if agrees(layout)]
+    if not found:
+        raise _no_such_layout(overrides, candidates)
+    return found
+
+
+def _no_such_layout(overrides: Overrides, candidates: list[Layout]) -> InputError:
+    asked = []
+    for name in LAYOUT:
+        value = overrides.get(name)
+        if value is True:
+            asked.append(flag(name))
+        elif value:
+            asked.append(f"{flag(name)} {value}")
+    lines = [f"{' '.join(asked)} is no layout for {candidates[0].num_gpus} rank(s) here. These are:"]
+    for layout in sorted(candidates, key=lambda layout: layout.dp_size):
+        lines.append("  " + " ".join(layout.flags()))
+    return InputError("\n".join(lines))
 
 
 def choose_layout(overrides: Overrides, heads: int, guided: bool) -> Layout:
@@ -73,16 +98,17 @@ def choose_layout(overrides: Overrides, heads: int, guided: bool) -> Layout:
     ranks = count_ranks(overrides)
     if overrides.get("cfg_parallel") and not guided:
         raise InputError("--cfg-parallel needs a second guidance branch, and --guidance-scale is not above 1.")
-    free = not overrides.keys() & {"sp_size", "ring_degree"}
-    candidates = matching(
-        overrides if free else {"cfg_parallel": False} | overrides, layouts(ranks, local_ranks(ranks), guided)
-    )
-    if not free or overrides.get("attention_backend") in ("st-attn", "sage"):
+    sp_is_given = "sp_size" in overrides or "ring_degree" in overrides
+    if sp_is_given:
+        overrides = {"cfg_parallel": False} | overrides
+    candidates = matching(overrides, layouts(ranks, local_ranks(ranks), guided))
+    if sp_is_given or overrides.get("attention_backend") in WITHOUT_LSE:  # ring attention needs the log-sum-exp
         return min(candidates, key=lambda layout: (layout.ring_degree, not layout.cfg_parallel))
 
     def cost(layout: Layout) -> tuple[bool, bool, int]:
-        # Guidance halves exchange one prediction a step. Ulysses moves less than a ring, if the heads divide well.
-        uneven = -(-heads // layout.ulysses) * layout.ulysses > EVEN_ENOUGH * heads
-        return not layout.cfg_parallel, uneven, layout.ring_degree
+        # CFG parallel exchanges one prediction a step. Ulysses moves less than a ring, if the heads divide well.
+        busiest_rank_heads = ceil(heads / layout.ulysses)
+        unbalanced = busiest_rank_heads * layout.ulysses > MAX_HEAD_IMBALANCE * heads
+        return not layout.cfg_parallel, unbalanced, layout.ring_degree
 
     return min(candidates, key=cost)

@@ -8,17 +8,36 @@ from torch import Tensor
 from fastvideo_cli.parallel.exchange import Handle, start_exchange
 from fastvideo_cli.parallel.mesh import Group
 
+TIME = 2  # the dim of the frames in [B, C, T, ...]
 
-def start_others(x: Tensor, axis: Group) -> Handle:
+
+def start_others(x: Tensor, group: Group) -> Handle:
     """Every other rank's `x`, stacked."""
-    sizes = [int(rank != axis.rank) for rank in range(axis.size)]
-    return start_exchange([x[None][:size] for size in sizes], 0, sizes, axis.process_group)
+    sizes = [0 if rank == group.rank else 1 for rank in range(group.size)]
+    pieces = [x[None][:size] for size in sizes]
+    return start_exchange(pieces, 0, sizes, group.process_group)
 
 
-def with_neighbours(x: Tensor, frames: Sequence[int], axis: Group) -> Tensor:
-    """`[B, C, T, ...]` between the frames before and after it, which are zero at the video's ends."""
-    sizes = [int(abs(rank - axis.rank) == 1 and frames[rank] > 0 < frames[axis.rank]) for rank in range(axis.size)]
-    pieces = [(x[:, :, :1] if rank < axis.rank else x[:, :, -1:])[:, :, :size] for rank, size in enumerate(sizes)]
-    edges = start_exchange(pieces, 2, sizes, axis.process_group)().tensor_split([sum(sizes[: axis.rank])], dim=2)
-    previous, following = (edge if edge.numel() else torch.zeros_like(x[:, :, :1]) for edge in edges)
-    return torch.cat([previous, x, following], dim=2)
+def with_neighbours(x: Tensor, frames: Sequence[int], group: Group) -> Tensor:
+    """A halo exchange: `[B, C, T, ...]` between the frames before and after it, which are zero at the video's ends.
+
+    `frames` is the number that each rank holds.
+    """
+    first_frame, last_frame = x[:, :, :1], x[:, :, -1:]
+    pieces, sizes = [], []
+    for rank in range(group.size):
+        is_neighbour = abs(rank - group.rank) == 1
+        both_hold_frames = frames[rank] > 0 and frames[group.rank] > 0
+        size = 1 if is_neighbour and both_hold_frames else 0
+        edge = first_frame if rank < group.rank else last_frame
+        pieces.append(edge[:, :, :size])
+        sizes.append(size)
+    halo = start_exchange(pieces, TIME, sizes, group.process_group)()
+
+    frames_before = sum(sizes[: group.rank])
+    before, after = halo.tensor_split([frames_before], dim=TIME)
+    if not before.numel():
+        before = torch.zeros_like(first_frame)
+    if not after.numel():
+        after = torch.zeros_like(first_frame)
+    return torch.cat([before, x, after], dim=TIME)

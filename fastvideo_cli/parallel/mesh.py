@@ -26,7 +26,7 @@ NO_TIMEOUT = timedelta(days=365)
 
 @dataclass(frozen=True)
 class Group:
-    """The ranks that share one kind of work with this rank. Alone, it has no group."""
+    """The ranks that share one kind of parallelism with this rank. A group of one has no process group."""
 
     process_group: ProcessGroup | None = None
     rank: int = 0
@@ -40,20 +40,28 @@ class Group:
         """Run `work` on the first rank, and give every rank its result or its error."""
         if self.size == 1:
             return work()
-        box: list = [None]
+        outcome: T | Exception | None = None
         if self.rank == 0:
             try:
-                box = [tree_map_only(torch.Tensor, lambda x: x.cpu(), work())]
+                outcome = tree_map_only(torch.Tensor, lambda x: x.cpu(), work())
+            except InputError as error:
+                outcome = error
             except Exception as error:
-                box = [error if isinstance(error, InputError) else explain(error)]
-        dist.broadcast_object_list(box, group=self.process_group, group_src=0)
-        if isinstance(box[0], Exception):
-            raise box[0]
-        return tree_map_only(torch.Tensor, lambda x: x.to(device), box[0])
+                outcome = explain(error)
+        outcome = self._broadcast_object(outcome)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return tree_map_only(torch.Tensor, lambda x: x.to(device), outcome)
+
+    def _broadcast_object(self, value: T) -> T:
+        """The first rank's value."""
+        values = [value]
+        dist.broadcast_object_list(values, group=self.process_group, group_src=0)
+        return values[0]
 
     def gather_object(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and nothing on the others."""
-        values = [] if self.rank else [value] * self.size
+        values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
             dist.gather_object(value, values or None, group=self.process_group, group_dst=0)
         return values
@@ -82,7 +90,9 @@ def launched_ranks() -> int | None:
     """The number of ranks that torchrun or our launcher started, if one did."""
     if dist.is_initialized():
         return dist.get_world_size()
-    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["WORLD_SIZE"])
+    return None
 
 
 def require_launcher(ranks: int) -> None:
@@ -103,7 +113,7 @@ def init_world(device: torch.device) -> Group:
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     if not dist.is_initialized():
         _start_world(device)
-    return _control(dist.group.WORLD)
+    return _control_group(dist.group.WORLD)
 
 
 def _start_world(device: torch.device) -> None:
@@ -113,39 +123,57 @@ def _start_world(device: torch.device) -> None:
     check_addresses(store, rank, ranks)
     backend = devices.collective_backend(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=NO_TIMEOUT)
-    atexit.register(_leave)
+    atexit.register(_destroy_world)
 
 
-def _leave() -> None:
+def _destroy_world() -> None:
     """Not after an uncaught error, since the others may be inside a collective and this would wait for them."""
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
+    uncaught_error = hasattr(sys, "last_value")
+    if dist.is_initialized() and not uncaught_error:
         dist.destroy_process_group()
 
 
 @cache
-def _control(_world: ProcessGroup) -> Group:
+def _control_group(_world: ProcessGroup) -> Group:
+    """The argument only keys the cache, so that a new world gets a new group."""
     return Group.of(dist.new_group(backend="gloo", timeout=NO_TIMEOUT, group_desc="control"))
 
 
 def build_mesh(device: torch.device, settings: Parallel, world: Group) -> Mesh:
-    """Ulysses is the innermost axis, so that its ranks are neighbours on one node."""
-    shape = {
-        "replica": settings.dp_size,
-        "cfg": 1 + settings.cfg_parallel,
-        "ring": settings.ring_degree,
-        "ulysses": settings.sp_size // settings.ring_degree,
-    }
-    kind = "cuda" if devices.collective_backend(device) == "nccl" else "cpu"
-    mesh = dist.init_device_mesh(kind, tuple(shape.values()), mesh_dim_names=tuple(shape))
-    parts = {name: mesh[name] for name in ("cfg", "ring", "ulysses")} | {
-        "sequence": mesh["ring", "ulysses"]._flatten("sequence")
-    }
-    axes = {name: Group.of(part.get_group()) for name, part in parts.items() if part.size() > 1}
-    control = world
-    if settings.dp_size > 1:
-        size = world.size // settings.dp_size
-        control = Group.of(dist.new_subgroups(size, timeout=NO_TIMEOUT, backend="gloo", group_desc="control")[0])
-    return Mesh(device, **axes, replica=control, world=world, weights=parts["sequence"])
+    """Ulysses is the innermost dim, so that its ranks are neighbours on one node."""
+    device_type = "cuda" if devices.collective_backend(device) == "nccl" else "cpu"
+    cfg_degree = 2 if settings.cfg_parallel else 1
+    ulysses_degree = settings.sp_size // settings.ring_degree
+    mesh = dist.init_device_mesh(
+        device_type,
+        (settings.dp_size, cfg_degree, settings.ring_degree, ulysses_degree),
+        mesh_dim_names=("replica", "cfg", "ring", "ulysses"),
+    )
+    # The same ranks with ring and Ulysses as one dim. Torch has no public way to flatten a mesh.
+    merged = dist.init_device_mesh(
+        device_type, (settings.dp_size * cfg_degree, settings.sp_size), mesh_dim_names=("replica_cfg", "sequence")
+    )
+    return Mesh(
+        device,
+        cfg=_group_of(mesh["cfg"]),
+        ring=_group_of(mesh["ring"]),
+        ulysses=_group_of(mesh["ulysses"]),
+        sequence=_group_of(merged["sequence"]),
+        replica=_replica_group(world, settings.dp_size),
+        world=world,
+        weights=merged["sequence"],
+    )
+
+
+def _group_of(mesh_dim: DeviceMesh) -> Group:
+    return Group.of(mesh_dim.get_group()) if mesh_dim.size() > 1 else Group()
+
+
+def _replica_group(world: Group, replicas: int) -> Group:
+    if replicas == 1:
+        return world
+    own, _all = dist.new_subgroups(world.size // replicas, timeout=NO_TIMEOUT, backend="gloo", group_desc="control")
+    return Group.of(own)
 
 
 def init_mesh(device: torch.device, settings: Parallel) -> Mesh:
@@ -153,8 +181,11 @@ def init_mesh(device: torch.device, settings: Parallel) -> Mesh:
     if settings.num_gpus == 1:
         return Mesh(device)
     mesh = build_mesh(device, settings, init_world(device))
-    for group in filter(None, (axis.process_group for axis in (mesh.cfg, mesh.ring, mesh.ulysses, mesh.sequence))):
+    for group in (mesh.cfg, mesh.ring, mesh.ulysses, mesh.sequence):
+        if group.process_group is None:
+            continue
         # NCCL connects a group at its first use, and takes device memory for it. Do that before any is measured.
-        all_sum(torch.zeros(1, device=device), group)
-        group.set_timeout(timedelta(seconds=settings.timeout))  # a mesh's groups do not inherit the world's
+        all_sum(torch.zeros(1, device=device), group.process_group)
+        # A mesh's groups do not inherit the world's timeout.
+        group.process_group.set_timeout(timedelta(seconds=settings.timeout))
     return mesh

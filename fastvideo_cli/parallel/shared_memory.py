@@ -35,6 +35,7 @@ class MemoryFile(NamedTuple):
 
 
 def _open_first(files: list[MemoryFile | None]) -> tuple[str | None, int | None]:
+    """The name of the first file that this process can reach, and a descriptor for it."""
     for file in filter(None, files):
         descriptor = file.open()
         if descriptor is not None:
@@ -55,18 +56,21 @@ class SharedMemory:
         own_file = MemoryFile.create() if can_share else None
         files = world.all_gather_object(own_file)
         name, self.descriptor = _open_first(files if can_share else [])
-        self.names = world.all_gather_object(name)
+        opened_names = world.all_gather_object(name)
         if own_file:
             os.close(own_file.descriptor)
-        self.ranks = [rank for rank, other in enumerate(self.names) if other == name] if name else [world.rank]
-        self.buffers = 0
-        self.end = 0
+        self.any_rank_shares = any(opened_names)
+        self.ranks = [world.rank]  # those that share this rank's memory
+        if name:
+            self.ranks = [rank for rank, opened in enumerate(opened_names) if opened == name]
+        self.buffer_count = 0
+        self.file_size = 0
 
     def buffer(self, size: int, fill: Callable[[Tensor], None]) -> Tensor:
         """`size` bytes, valid after `finish`. The ranks take turns to `fill` a buffer for all."""
         buffer = self._allocate(size)
-        writer = self.ranks[self.buffers % len(self.ranks)]
-        self.buffers += 1
+        writer = self.ranks[self.buffer_count % len(self.ranks)]
+        self.buffer_count += 1
         if writer == self.world.rank:
             fill(buffer)
         return buffer
@@ -76,14 +80,15 @@ class SharedMemory:
         if self.descriptor is not None:
             os.close(self.descriptor)
             self.descriptor = None
-        if any(self.names):
-            self.world.all_gather_object(None)
+        if self.any_rank_shares:
+            self.world.all_gather_object(None)  # as a barrier
 
     def _allocate(self, size: int) -> Tensor:
         if self.descriptor is None or len(self.ranks) == 1:
             return torch.empty(size, dtype=torch.uint8, device="cpu")
-        start = self.end
-        self.end += size + -size % mmap.ALLOCATIONGRANULARITY
+        start = self.file_size
+        padding = -size % mmap.ALLOCATIONGRANULARITY
+        self.file_size += size + padding
         os.posix_fallocate(self.descriptor, start, size)  # never shrinks the file, whichever rank comes first
         mapping = mmap.mmap(self.descriptor, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=start)
         return torch.frombuffer(mapping, dtype=torch.uint8)

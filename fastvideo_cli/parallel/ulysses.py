@@ -1,88 +1,95 @@
-"""Ulysses: trade a share of the tokens for a share of the heads, attend, and trade back."""
+"""Ulysses: an all-to-all from token shards to head shards, attention, and an all-to-all back."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from fastvideo_cli.parallel.exchange import all_to_all_4D
+from fastvideo_cli.parallel.exchange import Handle, all_to_all_4D
 from fastvideo_cli.parallel.heads import HeadAssignment, Heads
 from fastvideo_cli.parallel.mesh import Group
 
 # Attention over whole sequences of the given heads: q, k, v, heads -> output.
 Attend = Callable[[Tensor, Tensor, Tensor, Heads], Tensor]
-TOKENS, HEADS = 1, 2  # axes
+TOKENS, HEADS = 1, 2  # dims of [B, S, H, D]
 
 
 def ulysses(
-    attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int], axis: Group, assignment: HeadAssignment
+    attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int], group: Group, assignment: HeadAssignment
 ) -> Tensor:
     """q, k and v are `[B, S, H, D]`: this rank's `tokens[rank]` video tokens, then text that every rank has.
 
-    The heads go in the deal's rounds, so that one round travels while another is computed.
+    The heads are sent in the assignment's rounds, so that one round is in flight while another is computed.
     """
-    if axis.size == 1:
+    if group.size == 1:
         return attend(q, k, v, tuple(range(q.shape[HEADS])))
-    own_tokens = tokens[axis.rank]
-    text_length = q.shape[TOKENS] - own_tokens
+    video_length = tokens[group.rank]
+    text_length = q.shape[TOKENS] - video_length
     tokens_with_text = [count + text_length for count in tokens]
 
-    handles = []
-    qkv_by_round = _pack(q, k, v, assignment).split([sum(counts) for counts in assignment.counts], HEADS)
-    for qkv, counts in zip(qkv_by_round, assignment.counts):
-        video = qkv[:, :own_tokens]
-        handles.append(
-            all_to_all_4D(
-                video, HEADS, TOKENS, axis.process_group, scatter_sizes=counts, gather_sizes=tokens, async_op=True
-            )
-        )
+    heads_per_round = [sum(head_counts) for head_counts in assignment.counts]
+    qkv_by_round = _pack(q, k, v, assignment).split(heads_per_round, HEADS)
+    inputs_in_flight = [
+        _scatter_heads(qkv[:, :video_length], head_counts, tokens, group)
+        for qkv, head_counts in zip(qkv_by_round, assignment.counts)
+    ]
 
-    returns = []
-    for qkv, counts, heads in zip(qkv_by_round, assignment.counts, assignment.rounds):
-        whole = handles.pop(0)()  # popped, so that each round's buffer is freed after it
+    outputs_in_flight = []
+    for qkv, head_counts, heads_by_rank in zip(qkv_by_round, assignment.counts, assignment.rounds):
+        sequence = inputs_in_flight.pop(0)()  # popped, so that each round's buffer is freed after it
         if text_length:
-            text = qkv[:, own_tokens:].split(counts, HEADS)[axis.rank]
-            whole = torch.cat([whole, text], TOKENS)
-        q, k, v = whole.chunk(3, dim=-1)
-        out = attend(q, k, v, heads[axis.rank])
+            text = qkv[:, video_length:].split(head_counts, HEADS)[group.rank]
+            sequence = torch.cat([sequence, text], TOKENS)
+        q, k, v = sequence.chunk(3, dim=-1)
+        out = attend(q, k, v, heads_by_rank[group.rank])
         if text_length:
             out = _text_after_each_shard(out, tokens, text_length)
-        returns.append(
-            all_to_all_4D(
-                out,
-                TOKENS,
-                HEADS,
-                axis.process_group,
-                scatter_sizes=tokens_with_text,
-                gather_sizes=counts,
-                async_op=True,
-            )
-        )
-    return _unpack([handle() for handle in returns], assignment)
+        outputs_in_flight.append(_scatter_tokens(out, head_counts, tokens_with_text, group))
+    return _unpack([wait() for wait in outputs_in_flight], assignment)
+
+
+def _scatter_heads(x: Tensor, head_counts: Sequence[int], token_counts: Sequence[int], group: Group) -> Handle:
+    """From this rank's tokens of all heads to all tokens of this rank's heads."""
+    return all_to_all_4D(
+        x, HEADS, TOKENS, group.process_group, scatter_sizes=head_counts, gather_sizes=token_counts, async_op=True
+    )
+
+
+def _scatter_tokens(x: Tensor, head_counts: Sequence[int], token_counts: Sequence[int], group: Group) -> Handle:
+    """The inverse of `_scatter_heads`."""
+    return all_to_all_4D(
+        x, TOKENS, HEADS, group.process_group, scatter_sizes=token_counts, gather_sizes=head_counts, async_op=True
+    )
 
 
 def _text_after_each_shard(out: Tensor, tokens: Sequence[int], text_length: int) -> Tensor:
     """Every rank needs the text's output."""
     *shards, text = out.split([*tokens, text_length], TOKENS)
-    return torch.cat([part for shard in shards for part in (shard, text)], TOKENS)
+    parts = []
+    for shard in shards:
+        parts += [shard, text]
+    return torch.cat(parts, TOKENS)
 
 
 def _pack(q: Tensor, k: Tensor, v: Tensor, assignment: HeadAssignment) -> Tensor:
-    """`[B, S, H, 3 D]`, with the heads in the order that they travel.
+    """`[B, S, H, 3 D]`, with the heads in the order that they are sent.
 
-    It is one copy, made from views. An index would have to be uploaded for each new deal.
+    It is one copy, made from views. An index would have to be uploaded for each new assignment.
     """
     if assignment.in_order:
         return torch.cat([q, k, v], dim=-1)
-    by_head = list(zip(q.unbind(HEADS), k.unbind(HEADS), v.unbind(HEADS)))
-    packed = torch.cat([part for head in assignment.order for part in by_head[head]], dim=-1)
-    return packed.unflatten(HEADS, (len(by_head), -1))
+    qkv_by_head = list(zip(q.unbind(HEADS), k.unbind(HEADS), v.unbind(HEADS)))
+    parts: list[Tensor] = []
+    for head in assignment.order:
+        parts += qkv_by_head[head]
+    return torch.cat(parts, dim=-1).unflatten(HEADS, (len(qkv_by_head), -1))
 
 
 def _unpack(out_by_round: list[Tensor], assignment: HeadAssignment) -> Tensor:
     """The rounds' outputs as one, with the heads back in their own order."""
     if assignment.in_order:
         return torch.cat(out_by_round, HEADS)
-    arrived = [head for out in out_by_round for head in out.unbind(HEADS)]
-    by_head = dict(zip(assignment.order, arrived))
-    return torch.stack([by_head[head] for head in sorted(by_head)], HEADS)
+    received = chain.from_iterable(out.unbind(HEADS) for out in out_by_round)
+    out_by_head = dict(zip(assignment.order, received))
+    return torch.stack([out_by_head[head] for head in sorted(out_by_head)], HEADS)

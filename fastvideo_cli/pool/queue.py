@@ -10,31 +10,38 @@ from typing import TypeVar
 from fastvideo_cli.parallel.mesh import Mesh
 
 T = TypeVar("T")
-POLL = 0.02  # seconds; a blocking wait would hold the store's connection against the thread that fills it
+POLL_SECONDS = 0.02  # a blocking wait would hold the store's connection against the thread that fills it
 
 
 def share(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
     """This replica's share of the first rank's `items`, which may still be arriving. All of its ranks get each."""
-    own = iter(items) if mesh.replica.size == mesh.world.size else _through_store(items, mesh)
-    while (item := mesh.replica.run_on_rank0(lambda: next(own, None))) is not None:
+    one_replica = mesh.replica.size == mesh.world.size
+    own = iter(items) if one_replica else _through_store(items, mesh)
+    while True:
+        item = mesh.replica.run_on_rank0(lambda: next(own, None))
+        if item is None:
+            return
         yield item
 
 
 def _through_store(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
+    """A queue in the process group's store: the first rank fills it, and each replica takes the next number."""
     assert mesh.world.process_group
     store = mesh.world.process_group.get_group_store()
 
     def fill() -> None:
-        ends = [None] * (mesh.world.size // mesh.replica.size)
-        for number, item in enumerate(chain(items, ends), 1):
+        replicas = mesh.world.size // mesh.replica.size
+        end_markers = [None] * replicas
+        for number, item in enumerate(chain(items, end_markers), start=1):
             store.set(f"work/{number}", pickle.dumps(item))  # type: ignore[arg-type]
 
     if mesh.world.rank == 0:
         threading.Thread(target=fill, daemon=True).start()
     while True:
-        key = f"work/{store.add('work/taken', 1)}"
+        number = store.add("work/taken", 1)
+        key = f"work/{number}"
         while not store.check([key]):
-            time.sleep(POLL)
+            time.sleep(POLL_SECONDS)
         item = pickle.loads(store.get(key))
         store.delete_key(key)
         yield item

@@ -13,23 +13,26 @@ from fastvideo_cli.messages import explain
 from fastvideo_cli.parallel.mesh import NO_TIMEOUT
 from fastvideo_cli.pool.launch import Abort
 
-HEARTBEAT_SECONDS = 0.5  # seconds
+HEARTBEAT_SECONDS = 0.5
 
 
 @contextmanager
 def watched(timeout: float, abort: Abort) -> Iterator[None]:
-    """A thread on every rank keeps a beat with the others, over a group of its own. A death breaks the connection
-    at once, and a stopped process misses the beat. A rank that is only slow, or waiting for input, keeps it."""
-    group, finished = dist.new_group(backend="gloo", timeout=NO_TIMEOUT, group_desc="control"), threading.Event()
+    """A thread on every rank exchanges a heartbeat with the others, over a group of its own. A death breaks the
+    connection at once, and a stopped process misses the heartbeat. A rank that is only slow, or waiting for input,
+    still sends it."""
+    group = dist.new_group(backend="gloo", timeout=NO_TIMEOUT, group_desc="control")
     dist.barrier(group)
     group.set_timeout(timedelta(seconds=timeout))
+    finished = threading.Event()
 
     def heartbeat() -> None:
-        done = torch.zeros(1, device="cpu")
+        all_finished = torch.zeros(1, device="cpu")
         try:
-            while not done.item():
+            while not all_finished.item():
                 time.sleep(HEARTBEAT_SECONDS / 10 if finished.is_set() else HEARTBEAT_SECONDS)
-                dist.all_reduce(done.fill_(finished.is_set()), dist.ReduceOp.MIN, group)
+                all_finished.fill_(finished.is_set())
+                dist.all_reduce(all_finished, dist.ReduceOp.MIN, group)
         except RuntimeError as error:
             abort(explain(error))
 
