@@ -1,4 +1,4 @@
-"""Which tiles each ring member holds, and which of them the others need."""
+"""Which tiles each ring rank holds, and which of them the others need."""
 
 from functools import lru_cache
 from itertools import accumulate, product
@@ -11,17 +11,24 @@ Tiles = tuple[int, ...]
 @lru_cache(maxsize=16)
 def ring_tiles(tiling: Tiling, ring_size: int) -> tuple[Tiles, ...]:
     """Compact blocks with about equal tokens, by recursive bisection, so that few windows cross between them."""
-    positions, sizes = list(product(*map(range, tiling.tiles))), tiling.tile_tokens
+    positions = list(product(*map(range, tiling.tiles)))
+    sizes = tiling.tile_tokens
 
-    def bisect(tiles: list[int], parts: int) -> list[Tiles]:
-        if parts == 1 or not tiles:
-            return [tuple(sorted(tiles))] * parts
+    def along_longest_axis(tiles: list[int]) -> list[int]:
         extents = [len({positions[tile][axis] for tile in tiles}) for axis in range(3)]
-        axes = sorted(range(3), key=lambda axis: -extents[axis])
-        tiles = sorted(tiles, key=lambda tile: [positions[tile][axis] for axis in axes])
-        ends = list(accumulate((sizes[tile] for tile in tiles), initial=0))
-        cut = min(range(len(ends)), key=lambda index: abs(ends[index] * parts - ends[-1] * (parts // 2)))
-        return bisect(tiles[:cut], parts // 2) + bisect(tiles[cut:], parts - parts // 2)
+        longest_first = sorted(range(3), key=lambda axis: -extents[axis])
+        return sorted(tiles, key=lambda tile: [positions[tile][axis] for axis in longest_first])
+
+    def bisect(tiles: list[int], ranks: int) -> list[Tiles]:
+        if ranks == 1 or not tiles:
+            return [tuple(sorted(tiles))] * ranks
+        tiles = along_longest_axis(tiles)
+        tokens_before = list(accumulate((sizes[tile] for tile in tiles), initial=0))
+        total = tokens_before[-1]
+        left_ranks = ranks // 2
+        # The cut at which tokens_before / total is nearest to left_ranks / ranks.
+        cut = min(range(len(tokens_before)), key=lambda cut: abs(tokens_before[cut] * ranks - total * left_ranks))
+        return bisect(tiles[:cut], left_ranks) + bisect(tiles[cut:], ranks - left_ranks)
 
     return tuple(bisect(list(range(len(sizes))), ring_size))
 
@@ -29,9 +36,19 @@ def ring_tiles(tiling: Tiling, ring_size: int) -> tuple[Tiles, ...]:
 @lru_cache(maxsize=256)
 def needed_tiles(tiling: Tiling, ring_size: int, window: Triple) -> tuple[tuple[Tiles, ...], ...]:
     """`[receiver][sender]`: the sender's tiles that the receiver's queries see through `window`."""
-    blocks, boxes = ring_tiles(tiling, ring_size), list(product(*tiling.spans(window)))
-    seen = [{tiling.number(p) for box in {boxes[tile] for tile in block} for p in product(*box)} for block in blocks]
-    return tuple(tuple(tuple(tile for tile in block if tile in wanted) for block in blocks) for wanted in seen)
+    blocks = ring_tiles(tiling, ring_size)
+    boxes = tiling.boxes(window)
+    by_receiver = []
+    for query_tiles in blocks:
+        seen: set[int] = set()
+        for box in {boxes[tile] for tile in query_tiles}:
+            seen.update(tiling.tiles_in(box))
+        by_receiver.append(tuple(_among(key_tiles, seen) for key_tiles in blocks))
+    return tuple(by_receiver)
+
+
+def _among(tiles: Tiles, wanted: set[int]) -> Tiles:
+    return tuple(tile for tile in tiles if tile in wanted)
 
 
 def count_tokens(tiling: Tiling, tiles: Tiles) -> int:

@@ -1,43 +1,54 @@
-"""Ring attention: queries stay, keys travel, and partial results merge by their log-sum-exp."""
+"""Ring attention: queries stay on their rank, keys and values are sent, and results merge by their log-sum-exp."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.blocks import Tiles, count_tokens, needed_tiles, ring_tiles
-from fastvideo_cli.attention.strategy import Windows
-from fastvideo_cli.parallel.exchange import Handle, all_gather, all_sum, start_exchange
+from fastvideo_cli.attention.strategy import Windows, of_heads
+from fastvideo_cli.parallel.exchange import Handle, all_gather_stacked, all_sum, start_exchange
+from fastvideo_cli.parallel.heads import Heads
 from fastvideo_cli.parallel.mesh import Group
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan, tile_rows
 
-Kernel = Callable[..., Any]  # `attend`, with its backend and precision chosen
+
+class Kernel(Protocol):
+    """`tile_attn.backends.attend`, with its backend and precision chosen."""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, *, return_lse: bool, key_mean: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 class KVChunk(NamedTuple):
-    """Another member's keys and values, `[B, tokens of tiles, heads, 2 D]`."""
+    """Another ring rank's keys and values, `[B, tokens of tiles, heads, 2 D]`."""
 
-    heads: tuple[int, ...]
+    heads: Heads
     tiles: Tiles
     handle: Handle
 
 
 @lru_cache(maxsize=4096)
-def _heads_index(heads: tuple[int, ...], device: torch.device) -> slice | Tensor:
+def _heads_index(heads: Heads, device: torch.device) -> slice | Tensor:
     """Uploaded once, and without waiting: `--window auto` brings new ones throughout a run."""
-    if heads[-1] - heads[0] == len(heads) - 1:
+    consecutive = heads[-1] - heads[0] == len(heads) - 1
+    if consecutive:
         return slice(heads[0], heads[-1] + 1)
     return torch.tensor(heads, device="cpu").to(device, non_blocking=True)
 
 
 @lru_cache(maxsize=1024)
 def _rows_index(tiling: Tiling, held: Tiles, tiles: Tiles, device: torch.device) -> slice | Tensor:
-    if tiles in (held, ()):
-        return slice(None if tiles else 0)
+    """The rows of `tiles` in a tensor that holds the tiles `held`."""
+    if not tiles:
+        return slice(0)
+    if tiles == held:
+        return slice(None)
     rows = tile_rows(tiling, held)
     index = torch.cat([torch.arange(rows[tile].start, rows[tile].stop, device="cpu") for tile in tiles])
     return index.to(device, non_blocking=True)
@@ -45,7 +56,7 @@ def _rows_index(tiling: Tiling, held: Tiles, tiles: Tiles, device: torch.device)
 
 @dataclass
 class Keys:
-    """This member's video keys and values, for the others to fetch."""
+    """This ring rank's video keys and values, for the others to fetch."""
 
     k: Tensor
     v: Tensor
@@ -53,25 +64,29 @@ class Keys:
     axis: Group
 
     def send(self, windows: Windows, distance: int) -> list[KVChunk]:
-        """Start sending to the member `distance` ahead, and receiving from the one as far behind. Heads with one
-        window travel together, and only with the tiles that it touches."""
-        me, ring_size, device = self.axis.rank, self.axis.size, self.k.device
-        receiver, sender = (me + distance) % ring_size, (me - distance) % ring_size
+        """Start sending to the ring rank `distance` ahead, and receiving from the one as far behind. Heads with one
+        window are sent together, and only with the tiles that it touches."""
+        rank, ring_size = self.axis.rank, self.axis.size
+        receiver = (rank + distance) % ring_size
+        sender = (rank - distance) % ring_size
         chunks = []
         for window, heads in Plan(self.tiling, windows).heads.items():
             needed = needed_tiles(self.tiling, ring_size, window)
-            if not any(needed[(ring_rank + distance) % ring_size][ring_rank] for ring_rank in range(ring_size)):
+            # The exchange is a collective, so it is skipped only if no rank has anything to send.
+            if not any(needed[(other + distance) % ring_size][other] for other in range(ring_size)):
                 continue
-            rows = _rows_index(self.tiling, ring_tiles(self.tiling, ring_size)[me], needed[receiver][me], device)
-            piece = torch.cat([x[:, rows][:, :, _heads_index(heads, device)] for x in (self.k, self.v)], dim=-1)
-            pieces = [piece if ring_rank == receiver else piece[:, :0] for ring_rank in range(ring_size)]
-            incoming = count_tokens(self.tiling, needed[me][sender])
-            sizes = [incoming if ring_rank == sender else 0 for ring_rank in range(ring_size)]
-            chunks.append(KVChunk(heads, needed[me][sender], start_exchange(pieces, 1, sizes, self.axis.process_group)))
+            outgoing_tiles = needed[receiver][rank]
+            incoming_tiles = needed[rank][sender]
+            kv = self._select(outgoing_tiles, heads)
+            pieces = [kv if other == receiver else kv[:, :0] for other in range(ring_size)]
+            sizes = [0] * ring_size
+            sizes[sender] = count_tokens(self.tiling, incoming_tiles)
+            handle = start_exchange(pieces, 1, sizes, self.axis.process_group)
+            chunks.append(KVChunk(heads, incoming_tiles, handle))
         return chunks
 
     def fresh(self, windows: Windows) -> Iterator[KVChunk]:
-        """The others' keys of this step. One round is always travelling while the one before is used."""
+        """The other ring ranks' KV of this step. One round is always in flight while the one before is used."""
 
         def rounds(current: list[KVChunk]) -> Iterator[KVChunk]:
             for distance in range(2, self.axis.size):
@@ -80,7 +95,15 @@ class Keys:
                 current = following
             yield from current
 
-        return rounds(self.send(windows, 1))
+        # Outside the generator, so that the first round starts now and overlaps the local attention.
+        return rounds(self.send(windows, distance=1))
+
+    def _select(self, tiles: Tiles, heads: Heads) -> Tensor:
+        """These tiles and heads of k and v, laid out as in a `KVChunk`."""
+        local_tiles = ring_tiles(self.tiling, self.axis.size)[self.axis.rank]
+        rows = _rows_index(self.tiling, local_tiles, tiles, self.k.device)
+        head_index = _heads_index(heads, self.k.device)
+        return torch.cat([x[:, rows][:, :, head_index] for x in (self.k, self.v)], dim=-1)
 
 
 def ring_attention(
@@ -89,51 +112,66 @@ def ring_attention(
     k: Tensor,
     v: Tensor,
     plan: Plan,
-    axis: Group,
+    ring: Group,
     fetch: Callable[[Keys], Iterable[KVChunk]],
     shared_mean: bool,
 ) -> Tensor:
-    """q, k and v hold this member's tiles, then the text. `plan` is that of the whole sequence."""
-    own = ring_tiles(plan.tiling, axis.size)[axis.rank]
-    video = q.shape[1] - plan.text_queries
-    options = {"return_lse": True, "key_mean": _key_mean(k, video, plan, axis) if shared_mean else None}
-    chunks = fetch(Keys(k[:, :video], v[:, :video], plan.tiling, axis))
+    """q, k and v hold this ring rank's tiles, then the text. `plan` is that of the whole sequence."""
+    local_tiles = ring_tiles(plan.tiling, ring.size)[ring.rank]
+    video_length = q.shape[1] - plan.text_queries
+    video_q = q[:, :video_length]
+    key_mean = _key_mean(k, video_length, plan, ring) if shared_mean else None
+    chunks = fetch(Keys(k[:, :video_length], v[:, :video_length], plan.tiling, ring))
 
-    local = replace(plan, query_tiles=own, key_tiles=own, text_queries=0)
-    out, lse = kernel(q[:, :video], k, v, local, **options)
+    local_plan = replace(plan, query_tiles=local_tiles, key_tiles=local_tiles, text_queries=0)
+    out, lse = kernel(video_q, k, v, local_plan, return_lse=True, key_mean=key_mean)
     out = out.float()
-    for heads, tiles, handle in chunks:
-        keys, values = handle().chunk(2, dim=-1)
-        if not tiles:
+    for chunk in chunks:
+        chunk_k, chunk_v = chunk.handle().chunk(2, dim=-1)  # waits even for an empty chunk, since this rank sent too
+        if not chunk.tiles:
             continue
-        index = _heads_index(heads, q.device)
-        part = Plan(plan.tiling, tuple(plan.windows[head] for head in heads), own, tiles)
-        mean = options["key_mean"][:, :, index] if shared_mean else None  # type: ignore[index]
-        more, more_lse = kernel(q[:, :video, index], keys, values, part, return_lse=True, key_mean=mean)
-        weight = torch.sigmoid(more_lse - lse[:, :, index])[..., None]
-        out[:, :, index] = out[:, :, index].lerp_(more.float(), weight)
-        lse[:, :, index] = torch.logaddexp(lse[:, :, index], more_lse)
+        heads = _heads_index(chunk.heads, q.device)
+        windows = of_heads(plan.windows, chunk.heads)
+        chunk_plan = Plan(plan.tiling, windows, query_tiles=local_tiles, key_tiles=chunk.tiles)
+        chunk_mean = None if key_mean is None else key_mean[:, :, heads]
+        chunk_out, chunk_lse = kernel(
+            video_q[:, :, heads], chunk_k, chunk_v, chunk_plan, return_lse=True, key_mean=chunk_mean
+        )
+        _merge_into(out, lse, heads, chunk_out, chunk_lse)
     if not plan.text_queries:
         return out.to(q.dtype)
 
-    # Text queries see every tile. So each member answers them from its own, and the first counts the text keys.
-    text = replace(plan, query_tiles=(), key_tiles=own, text_keys=() if axis.rank else plan.text_keys)
-    text_out, text_lse = kernel(q[:, video:], k, v, text, **options)
-    partial = all_gather(
-        torch.cat([text_out.float(), text_lse[..., None]], dim=-1)[None], 0, [1] * axis.size, axis.process_group
-    )
-    merged = (partial[..., :-1] * partial[..., -1:].softmax(0)).sum(0)
-    return torch.cat([out.to(q.dtype), merged.to(q.dtype)], dim=1)
+    # Text queries see every tile. So each ring rank attends to its own, and only the first to the text keys.
+    text_keys = plan.text_keys if ring.rank == 0 else ()
+    text_plan = replace(plan, query_tiles=(), key_tiles=local_tiles, text_keys=text_keys)
+    text_out, text_lse = kernel(q[:, video_length:], k, v, text_plan, return_lse=True, key_mean=key_mean)
+    text_out = _merge_across_ranks(text_out, text_lse, ring)
+    return torch.cat([out.to(q.dtype), text_out.to(q.dtype)], dim=1)
 
 
-def _key_mean(k: Tensor, video: int, plan: Plan, axis: Group) -> Tensor:
+def _merge_into(out: Tensor, lse: Tensor, heads: slice | Tensor, chunk_out: Tensor, chunk_lse: Tensor) -> None:
+    """Update the result of `heads` with their attention to further keys."""
+    chunk_weight = torch.sigmoid(chunk_lse - lse[:, :, heads])[..., None]
+    out[:, :, heads] = out[:, :, heads].lerp_(chunk_out.float(), chunk_weight)
+    lse[:, :, heads] = torch.logaddexp(lse[:, :, heads], chunk_lse)
+
+
+def _merge_across_ranks(out: Tensor, lse: Tensor, ring: Group) -> Tensor:
+    """The output over all ranks' keys, for queries that every rank has."""
+    gathered = all_gather_stacked(torch.cat([out.float(), lse[..., None]], dim=-1), ring.size, ring.process_group)
+    outs, lses = gathered[..., :-1], gathered[..., -1:]
+    return (outs * lses.softmax(0)).sum(0)
+
+
+def _key_mean(k: Tensor, video_length: int, plan: Plan, ring: Group) -> Tensor:
     """8-bit kernels subtract a mean from the keys, and partial results merge only if it is the same one.
 
-    It is over all members' video keys and each sample's valid text, as it is without a ring.
+    It is over all ring ranks' video keys and each sample's valid text, as it is without a ring.
     """
-    video_sums = all_sum(k[:, :video].sum(1, keepdim=True, dtype=torch.float32), axis.process_group)
+    local_sums = k[:, :video_length].sum(1, keepdim=True, dtype=torch.float32)
+    video_sums = all_sum(local_sums, ring.process_group)
     means = []
-    for sample, text in enumerate(plan.text_keys or (0,) * len(k)):
-        text_sum = k[sample, video : video + text].sum(0, dtype=torch.float32)
-        means.append((video_sums[sample] + text_sum) / (plan.tiling.tokens + text))
+    for sample, text_length in enumerate(plan.text_lengths(len(k))):
+        text_sum = k[sample, video_length : video_length + text_length].sum(0, dtype=torch.float32)
+        means.append((video_sums[sample] + text_sum) / (plan.tiling.tokens + text_length))
     return torch.stack(means)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache
+from itertools import product
 from math import ceil, prod
 from statistics import fmean
 
@@ -16,9 +17,10 @@ TOKENS_PER_SCALE = 384  # of dense 8-bit attention; as many as a default tile ho
 
 
 def count_dense_steps(dense_steps: int | str | None, steps: int) -> int:
-    """A share is rounded to the nearest step."""
+    """A percentage is rounded to the nearest step."""
     if isinstance(dense_steps, str):
-        return int(Fraction(dense_steps.removesuffix("%")) * steps / 100 + Fraction(1, 2))
+        share = Fraction(dense_steps.removesuffix("%")) / 100
+        return int(share * steps + Fraction(1, 2))
     return dense_steps or 0
 
 
@@ -36,21 +38,30 @@ class Schedule:
 
     def renews(self, step: int) -> bool:
         """Whether `--window auto` takes new windows at this step."""
-        since = step - count_dense_steps(self.settings.dense_steps, self.steps)
-        if not self.settings.max_attention_error or since < 0 or step >= self.steps:
+        first_sparse_step = self._first_sparse_step()
+        if not self.settings.max_attention_error or not first_sparse_step <= step < self.steps:
             return False
-        return since % INTERVAL == 0 or step in self.expert_starts
+        return (step - first_sparse_step) % INTERVAL == 0 or step in self.expert_starts
 
     def windows(self, step: int, layer: int) -> Windows:
-        if self.settings.attention == "dense" or step < count_dense_steps(self.settings.dense_steps, self.steps):
+        if self.settings.attention == "dense" or step < self._first_sparse_step():
             return (DENSE,) * self.heads
         if self.strategy:
             return self.strategy.windows(step, self.steps, layer)
         if isinstance(self.settings.window, tuple):
             return (self.settings.window,) * self.heads
+        return self._latest_choice(step, layer)
+
+    def _first_sparse_step(self) -> int:
+        return count_dense_steps(self.settings.dense_steps, self.steps)
+
+    def _latest_choice(self, step: int, layer: int) -> Windows:
+        """The windows of `--window auto`, which are dense until it has chosen."""
         newest = step if self.renews(step) else step - 1  # what any other step measures is for the next
-        latest = (self.chosen.get((earlier, layer)) for earlier in range(newest, -1, -1))
-        return next(filter(None, latest), (DENSE,) * self.heads)
+        for earlier in range(newest, -1, -1):
+            if windows := self.chosen.get((earlier, layer)):
+                return windows
+        return (DENSE,) * self.heads
 
     def work(self, step: int, layer: int) -> Work:
         """Each head's query-key pairs."""
@@ -59,19 +70,23 @@ class Schedule:
     def total_work(self, layer: int) -> Work:
         """Each head's query-key pairs over all steps."""
         by_step = (self.work(step, layer) for step in range(self.steps))
-        return tuple(map(sum, zip(*by_step)))
+        return tuple(sum(head_by_step) for head_by_step in zip(*by_step))
 
     def as_strategy(self) -> Strategy:
-        clip, layers = self.tiling.clip, range(self.layers)
-        rows = tuple(
-            tuple(tuple(map(clip, self.windows(step, layer))) for layer in layers) for step in range(self.steps)
-        )
-        return Strategy(rows, self.tiling.tiles, self.tiling)
+        rows = []
+        for step in range(self.steps):
+            rows.append(tuple(self._clipped_windows(step, layer) for layer in range(self.layers)))
+        return Strategy(tuple(rows), self.tiling.tiles, self.tiling)
+
+    def _clipped_windows(self, step: int, layer: int) -> Windows:
+        return tuple(map(self.tiling.clip, self.windows(step, layer)))
 
     def density(self) -> float:
         """The share of dense attention's query-key pairs, over the whole run."""
-        rows = (self.windows(step, layer) for step in range(self.steps) for layer in range(self.layers))
-        return fmean(self.tiling.density(window) for row in rows for window in row)
+        densities: list[float] = []
+        for step, layer in product(range(self.steps), range(self.layers)):
+            densities += map(self.tiling.density, self.windows(step, layer))
+        return fmean(densities)
 
 
 @lru_cache(maxsize=4096)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby, product
+from itertools import chain, groupby, product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from fastvideo_cli.attention.blocks import ring_tiles
 from fastvideo_cli.attention.strategy import WHOLE
 from fastvideo_cli.attention.tokens import by_tiles
-from fastvideo_cli.parallel.exchange import all_gather, even_sizes, start_exchange
+from fastvideo_cli.parallel.exchange import all_gather, all_gather_stacked, even_sizes, start_exchange
 from fastvideo_cli.parallel.mesh import Group, Mesh
 from tile_attn.dense import fused
 from tile_attn.geometry import Tiling, Triple
@@ -20,7 +21,20 @@ EXTENTS = (1, 3, 5, 7, 9, 13, 19, 27, WHOLE)
 TILES_AT_ONCE = 32
 TEXT = -1  # in place of a tile's number
 
-Answers = tuple[Tensor, Tensor, Tensor]  # some key tiles' numbers, and the output and log-sum-exp from each
+
+class KeyBatch(NamedTuple):
+    """Consecutive tiles of this rank's keys that have the same number of rows here."""
+
+    tiles: Tensor
+    rows_per_tile: int
+
+
+class Partials(NamedTuple):
+    """The sampled queries' attention to each of some key tiles on its own."""
+
+    key_tiles: Tensor
+    out: Tensor  # [key tile, query, head, D]
+    lse: Tensor  # [key tile, query, head]
 
 
 @lru_cache(maxsize=4)
@@ -43,22 +57,29 @@ class ErrorEstimator:
     """Holds the indices that depend only on the tiling and the layout."""
 
     def __init__(self, tiling: Tiling, mesh: Mesh) -> None:
-        self.tiling, self.axis, self.device = tiling, mesh.sequence, mesh.device
+        self.tiling = tiling
+        self.group = mesh.sequence
+        self.device = mesh.device
         tokens = by_tiles(tiling, mesh)
-        # A token's place counts through all ranks' shards in turn.
+        # A token's place is its index in the concatenation of all ranks' shards.
         self.place_of_token = tokens.order.argsort()
         self.shard_starts = torch.tensor([0, *tokens.sizes], device="cpu").cumsum(0)
-        held = torch.tensor([tile for block in ring_tiles(tiling, mesh.ring.size) for tile in block], device="cpu")
-        self.tile_of_place = held.repeat_interleave(torch.tensor(tiling.tile_tokens, device="cpu")[held])
-        self.extents = self._upload(torch.tensor(candidates(tiling), device="cpu").T)
+        blocks = ring_tiles(tiling, mesh.ring.size)
+        tile_order = torch.tensor(list(chain.from_iterable(blocks)), device="cpu")
+        tile_tokens = torch.tensor(tiling.tile_tokens, device="cpu")
+        self.tile_of_place = tile_order.repeat_interleave(tile_tokens[tile_order])
+        self.extents = self._upload(torch.tensor(candidates(tiling), device="cpu").T)  # [axis, candidate]
+        tile_of_local_key = self.tile_of_place.split(tokens.sizes)[self.group.rank]
+        self.key_batches = self._batch_keys(tile_of_local_key)
 
-        # This rank's keys, as batches of tiles that have the same number of rows here.
-        own = self.tile_of_place.split(tokens.sizes)[self.axis.rank]
-        tiles, lengths = own.unique_consecutive(return_counts=True)
-        self.key_batches: list[tuple[Tensor, int]] = []
-        for length, alike in groupby(zip(tiles.tolist(), lengths.tolist()), key=lambda run: run[1]):
-            numbers = self._upload(torch.tensor([tile for tile, _ in alike], device="cpu"))
-            self.key_batches += [(batch, length) for batch in numbers.split(TILES_AT_ONCE)]
+    def _batch_keys(self, tile_of_key: Tensor) -> list[KeyBatch]:
+        tiles, row_counts = tile_of_key.unique_consecutive(return_counts=True)
+        rows_of_tile = dict(zip(tiles.tolist(), row_counts.tolist()))
+        batches = []
+        for rows, equal_tiles in groupby(rows_of_tile, key=lambda tile: rows_of_tile[tile]):
+            on_device = self._upload(torch.tensor(list(equal_tiles), device="cpu"))
+            batches += [KeyBatch(batch, rows) for batch in on_device.split(TILES_AT_ONCE)]
+        return batches
 
     def _upload(self, x: Tensor) -> Tensor:
         return x.contiguous().to(self.device, non_blocking=True)
@@ -67,58 +88,72 @@ class ErrorEstimator:
         """Each row of `samples` holds raster positions. All go to the device in one upload."""
         places = self.place_of_token[samples].sort().values
         shard_bounds = torch.searchsorted(places, self.shard_starts.repeat(len(places), 1))
-        rows = places - self.shard_starts[self.axis.rank]
+        rows = places - self.shard_starts[self.group.rank]
         rows, tiles = self._upload(torch.stack([rows, self.tile_of_place[places]]))
-        return [
-            Queries(counts, rows[sample].split(counts)[self.axis.rank], tiles[sample])
-            for sample, counts in enumerate(shard_bounds.diff().tolist())
-        ]
+        located = []
+        for sample, counts in enumerate(shard_bounds.diff().tolist()):
+            local_rows = rows[sample].split(counts)[self.group.rank]
+            located.append(Queries(counts, local_rows, tiles[sample]))
+        return located
 
     def errors(self, q: Tensor, k: Tensor, v: Tensor, text: int, sampled: Queries) -> Tensor:
         """Each candidate's relative output error, `[candidates, heads]`.
 
-        q, k and v are one sample's `[S, heads, D]`, as this rank holds them. The sampled queries go to every rank,
-        which answers them from each of its key tiles apart. A window's output is then a weighted sum of those answers.
+        q, k and v are one sample's `[S, heads, D]`, as this rank holds them, with `text` valid text tokens. The sampled
+        queries go to every rank, where they attend to each key tile on its own. A window's output is then a weighted
+        sum of those partial outputs.
         """
-        queries = all_gather(q.index_select(0, sampled.rows), 0, sampled.counts, self.axis.process_group)
-        answers = self._answer(queries, k, v, text)
-        return _relative_errors(self._sum_by_window(queries, sampled.tiles, answers), self.axis)
+        queries = all_gather(q.index_select(0, sampled.rows), 0, sampled.counts, self.group.process_group)
+        partials = self._attend_by_tile(queries, k, v, text)
+        # The sums are large and stay unnamed here, so that the exchange in `_relative_errors` can free them.
+        return _relative_errors(self._sum_by_window(queries, sampled.tiles, partials), self.group)
 
-    def _answer(self, queries: Tensor, k: Tensor, v: Tensor, text: int) -> list[Answers]:
+    def _attend_by_tile(self, queries: Tensor, k: Tensor, v: Tensor, text_length: int) -> list[Partials]:
         batches = list(self.key_batches)
-        if text and self.axis.rank == 0:
-            batches.append((self.extents.new_full((1,), TEXT), text))
-        answers, start = [], 0
-        for tiles, length in batches:
-            stop = start + len(tiles) * length
-            keys, values = (x[start:stop].unflatten(0, (-1, length)) for x in (k, v))
-            out, lse = fused(queries.expand(len(tiles), -1, -1, -1).contiguous(), keys, values, True)
+        if text_length and self.group.rank == 0:  # every rank has the text, and it must count once
+            batches.append(KeyBatch(self.extents.new_full((1,), TEXT), text_length))
+        partials = []
+        start = 0
+        for tiles, rows_per_tile in batches:
+            stop = start + len(tiles) * rows_per_tile
+            keys = k[start:stop].unflatten(0, (-1, rows_per_tile))
+            values = v[start:stop].unflatten(0, (-1, rows_per_tile))
+            queries_per_tile = queries.expand(len(tiles), -1, -1, -1)
+            out, lse = fused(queries_per_tile.contiguous(), keys, values, return_lse=True)
             assert lse is not None
-            answers.append((tiles, out, lse))
+            partials.append(Partials(tiles, out, lse))
             start = stop
-        return answers
+        return partials
 
-    def _sum_by_window(self, queries: Tensor, query_tiles: Tensor, answers: Sequence[Answers]) -> Tensor:
-        """`[query, candidate, head, D + 1]`: the weighted sum of this rank's answers, beside the sum of the weights."""
-        count, heads, width = queries.shape
-        peak = queries.new_full((count, heads), -torch.inf, dtype=torch.float32)
-        for _, _, lse in answers:
-            peak = torch.maximum(peak, lse.amax(0))
-        peak = all_gather(peak[None], 0, [1] * self.axis.size, self.axis.process_group).amax(0)
-        sums = peak.new_zeros(count, len(candidates(self.tiling)), heads * (width + 1))
-        for first in range(0, len(answers), TILES_AT_ONCE):
-            key_tiles, out, lse = (torch.cat(parts) for parts in zip(*answers[first : first + TILES_AT_ONCE]))
-            weight = (lse - peak).exp()[..., None]
-            weighted = torch.cat([out * weight, weight], dim=-1).flatten(2).transpose(0, 1)
+    def _sum_by_window(self, queries: Tensor, query_tiles: Tensor, partials: Sequence[Partials]) -> Tensor:
+        """`[query, candidate, head, D + 1]`: the weighted sum of this rank's partials, then the sum of the weights."""
+        query_count, heads, head_dim = queries.shape
+        max_lse = self._max_lse(queries, partials)
+        sums = max_lse.new_zeros(query_count, len(candidates(self.tiling)), heads * (head_dim + 1))
+        for first in range(0, len(partials), TILES_AT_ONCE):
+            key_tiles, out, lse = map(torch.cat, zip(*partials[first : first + TILES_AT_ONCE]))
+            weight = (lse - max_lse).exp()[..., None]
+            weighted = torch.cat([out * weight, weight], dim=-1)
+            weighted = weighted.flatten(2).transpose(0, 1)  # [query, key tile, head × (D + 1)]
             sums.baddbmm_(self._visible(query_tiles, key_tiles).to(sums.dtype), weighted)
-        return sums.unflatten(2, (heads, width + 1))
+        return sums.unflatten(2, (heads, head_dim + 1))
+
+    def _max_lse(self, queries: Tensor, partials: Sequence[Partials]) -> Tensor:
+        """`[query, head]`, over all ranks' key tiles. Weights are relative to it, so that they cannot overflow."""
+        local_max = queries.new_full(queries.shape[:2], -torch.inf, dtype=torch.float32)
+        for partial in partials:
+            local_max = torch.maximum(local_max, partial.lse.amax(0))
+        return all_gather_stacked(local_max, self.group.size, self.group.process_group).amax(0)
 
     def _visible(self, query_tiles: Tensor, key_tiles: Tensor) -> Tensor:
         """`[query, candidate, key tile]`. Every window sees the text."""
+        query_positions = self._positions(query_tiles)
+        key_positions = self._positions(key_tiles)
         on_each_axis = []
-        positions = self._positions(query_tiles), self._positions(key_tiles)
-        for count, extent, query, key in zip(self.tiling.tiles, self.extents, *positions):
-            start = torch.minimum((query[:, None] - extent // 2).clamp(min=0), count - extent)[..., None]
+        for tile_count, extent, query, key in zip(self.tiling.tiles, self.extents, query_positions, key_positions):
+            # `window_start`, for every query and candidate at once.
+            centred_start = query[:, None] - extent // 2
+            start = torch.minimum(centred_start.clamp(min=0), tile_count - extent)[..., None]
             on_each_axis.append((key >= start) & (key < start + extent[:, None]))
         in_time, in_height, in_width = on_each_axis
         return (in_time & in_height & in_width) | (key_tiles == TEXT)
@@ -134,12 +169,20 @@ def estimator_for(tiling: Tiling, mesh: Mesh) -> ErrorEstimator:
     return ErrorEstimator(tiling, mesh)
 
 
-def _relative_errors(sums: Tensor, axis: Group) -> Tensor:
+def _relative_errors(sums: Tensor, group: Group) -> Tensor:
     """Each rank adds up all ranks' sums for a share of the heads, and compares each window with the last."""
-    shares = even_sizes(sums.shape[2], axis.size)
-    if axis.size > 1:
-        sums = start_exchange(sums[None].split(shares, dim=3), 0, [1] * axis.size, axis.process_group)().sum(0)
-    outputs = sums[..., :-1].div_(sums[..., -1:].clamp(min=1e-30))
+    head_counts = even_sizes(sums.shape[2], group.size)
+    if group.size > 1:
+        sums = _reduce_scatter_heads(sums, head_counts, group)
+    weighted_outputs, weights = sums[..., :-1], sums[..., -1:]
+    outputs = weighted_outputs.div_(weights.clamp(min=1e-30))
     dense = outputs[:, -1:].clone()
-    errors = torch.linalg.vector_norm(outputs.sub_(dense), dim=(0, 3)) / torch.linalg.vector_norm(dense, dim=(0, 3))
-    return all_gather(errors, 1, shares, axis.process_group)
+    differences = outputs.sub_(dense)
+    errors = torch.linalg.vector_norm(differences, dim=(0, 3)) / torch.linalg.vector_norm(dense, dim=(0, 3))
+    return all_gather(errors, 1, head_counts, group.process_group)
+
+
+def _reduce_scatter_heads(sums: Tensor, head_counts: list[int], group: Group) -> Tensor:
+    pieces = sums[None].split(head_counts, dim=3)
+    sums_by_rank = start_exchange(pieces, 0, [1] * group.size, group.process_group)()
+    return sums_by_rank.sum(0)
