@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.parallel.mesh import init_mesh
 from fastvideo_cli.settings.schema import Acceleration

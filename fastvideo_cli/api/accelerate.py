@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.attention.position import Clock
+from fastvideo_cli.denoise.hooks import Call, Proceed, after, around, before
 from fastvideo_cli.denoise.step_cache import StepCache
 from fastvideo_cli.jobs.backend import pick_backend
 from fastvideo_cli.jobs.job import with_strategy
@@ -11,7 +12,6 @@ from fastvideo_cli.jobs.resolve import resolve_attention, resolve_layout
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.family import EXPERTS, Family
-from fastvideo_cli.models.hooks import Call, Proceed, after, around, before
 from fastvideo_cli.parallel.mesh import Mesh, init_mesh
 from fastvideo_cli.settings.overrides import merge, read_keywords
 from fastvideo_cli.settings.schema import Acceleration

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.clock import Clock
+from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.window_errors import Queries, candidates, estimator_for
 from fastvideo_cli.parallel.exchange import all_gather

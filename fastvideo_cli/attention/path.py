@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_cli.attention.auto import WindowChooser
-from fastvideo_cli.attention.clock import Clock
+from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.attention.ring import Keys, KVChunk, ring_attention
 from fastvideo_cli.attention.schedule import Schedule, tiling_for
-from fastvideo_cli.attention.stale import StaleKV
+from fastvideo_cli.attention.stale_kv import StaleKV
 from fastvideo_cli.attention.strategy import Strategy, of_heads
 from fastvideo_cli.attention.tokens import TokenLayout, by_frames, by_tiles
 from fastvideo_cli.parallel.exchange import all_sum

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.clock import Clock
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.bench.meter import Meter, StepTime, in_span
-from fastvideo_cli.denoise.denoiser import Denoiser
+from fastvideo_cli.denoise.generation import Denoiser
+from fastvideo_cli.denoise.hooks import Call, Proceed, around
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.models.hooks import Call, Proceed, around
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.planning.weightless import (

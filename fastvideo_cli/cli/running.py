@@ -8,7 +8,7 @@ from functools import partial
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from fastvideo_cli.attention.clock import Clock
+from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.cli.console import say, summarise
 from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.cli.ranks import on_ranks

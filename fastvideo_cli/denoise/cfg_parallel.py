@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.denoise.hooks import Call, Proceed
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.models.hooks import Call, Proceed
 from fastvideo_cli.parallel.exchange import all_gather
 
 

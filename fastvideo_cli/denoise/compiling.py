@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.denoise.hooks import Call, before
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.models.hooks import Call, before
 
 # Without it, Inductor chooses its reductions by timing, and the bits would differ between runs.
 INDUCTOR_OPTIONS: dict[str, Any] = {"deterministic": True}

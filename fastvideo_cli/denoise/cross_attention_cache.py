@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastvideo_cli.attention.clock import Clock
+from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.models.family import Family
 
 

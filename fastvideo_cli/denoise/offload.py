@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import nn
 
+from fastvideo_cli.denoise.hooks import Call, Proceed, around
 from fastvideo_cli.denoise.host_weights import FlatWeights, HostWeights, weights_of
 from fastvideo_cli.denoise.prefetch import Prefetcher
 from fastvideo_cli.jobs.memory import USABLE, Footprint, host_weight_bytes
 from fastvideo_cli.messages import notice
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.models.hooks import Call, Proceed, around
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.parallel.mesh import Group, Mesh

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.denoise.hooks import Call, Proceed, after, around, before
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.models.hooks import Call, Proceed, after, around, before
 from fastvideo_cli.parallel.exchange import all_sum
 
 

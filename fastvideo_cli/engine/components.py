@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.denoise.offload import Offload
-from fastvideo_cli.engine.fast_vae import speed_up_vae
 from fastvideo_cli.jobs.dtypes import narrow_decoder
 from fastvideo_cli.jobs.memory import component_dtype
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.models.wan_decoder import speed_up_vae
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings

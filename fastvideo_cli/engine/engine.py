@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.strategy import to_ours
-from fastvideo_cli.denoise.denoiser import Denoiser, check_stale_kv_fits
+from fastvideo_cli.denoise.generation import Denoiser, check_stale_kv_fits
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.engine.components import assemble, encode_images_once, encode_prompts, load_components
 from fastvideo_cli.engine.decode import decode, first_split

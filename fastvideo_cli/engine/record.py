@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from fastvideo_cli.denoise.denoiser import Denoiser
+from fastvideo_cli.denoise.generation import Denoiser
 from fastvideo_cli.jobs.dtypes import auto_dtype, decoder_dtype
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family

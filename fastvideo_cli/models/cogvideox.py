@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.denoise.hooks import Call, before
 from fastvideo_cli.messages import InputError, times
 from fastvideo_cli.models.family import Configs, Family, Shapes
-from fastvideo_cli.models.hooks import Call, before
 from fastvideo_cli.models.processors import JointProcessor
 from fastvideo_cli.settings.schema import Settings
 from tile_attn.geometry import Triple

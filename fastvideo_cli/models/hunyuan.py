@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.denoise.hooks import Call, before, shard_rope
 from fastvideo_cli.models.family import Configs, Family, Shapes
-from fastvideo_cli.models.hooks import Call, before, shard_rope
 from fastvideo_cli.models.processors import JointProcessor
 from fastvideo_cli.settings.schema import Settings
 

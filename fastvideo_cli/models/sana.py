@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.denoise.hooks import after, before, shard_rope
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Configs, Family, Shapes
-from fastvideo_cli.models.hooks import after, before, shard_rope
 from fastvideo_cli.models.processors import Rope, project, rotate, split_heads
 from fastvideo_cli.models.wan import denormalise
 from fastvideo_cli.parallel.linear import with_neighbours

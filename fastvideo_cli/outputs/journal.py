@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fastvideo_cli.attention.path import AttentionPath
 from fastvideo_cli.attention.strategy import Windows
+from fastvideo_cli.denoise.hooks import Call, Proceed
 from fastvideo_cli.messages import RunError, warn
-from fastvideo_cli.models.hooks import Call, Proceed
 from fastvideo_cli.settings.schema import Settings
 
 JOURNAL_VERSION = "1"

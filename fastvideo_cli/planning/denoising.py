@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastvideo_cli.attention.strategy import Strategy, Windows
-from fastvideo_cli.denoise.denoiser import Denoiser, stale_kv_bytes
+from fastvideo_cli.denoise.generation import Denoiser, stale_kv_bytes
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.engine.components import Components
 from fastvideo_cli.jobs.job import Job

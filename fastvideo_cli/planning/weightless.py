@@ -8,7 +8,6 @@ from PIL import Image
 from torch import Tensor
 
 from fastvideo_cli.engine.components import Components, assemble
-from fastvideo_cli.engine.fast_vae import speed_up_vae
 from fastvideo_cli.jobs.dtypes import narrow_decoder
 from fastvideo_cli.jobs.job import Job, with_strategy
 from fastvideo_cli.jobs.memory import component_dtype
@@ -16,6 +15,7 @@ from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
 from fastvideo_cli.models.family import Configs, Family
+from fastvideo_cli.models.wan_decoder import speed_up_vae
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings

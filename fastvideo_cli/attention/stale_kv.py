@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fastvideo_cli.attention.blocks import count_tokens, needed_tiles
-from fastvideo_cli.attention.clock import Clock
+from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.attention.ring import Keys, KVChunk
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Windows, of_heads

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.api.accelerate import follow_calls, new_path, route_attention, shard_tokens
-from fastvideo_cli.attention.stale import kept_rows
+from fastvideo_cli.attention.stale_kv import kept_rows
 from fastvideo_cli.denoise.cfg_parallel import CFGParallel
 from fastvideo_cli.denoise.compiling import compile_blocks
 from fastvideo_cli.denoise.cross_attention_cache import CrossAttentionCache
+from fastvideo_cli.denoise.hooks import around
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.schedulers import make_scheduler
 from fastvideo_cli.denoise.step_cache import StepCache
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.models.hooks import around
 from fastvideo_cli.outputs.journal import Journal, Replay
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
