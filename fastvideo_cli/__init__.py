@@ -1,7 +1,7 @@
 """Fast video generation from diffusers models."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from fastvideo_cli.api.accelerate import accelerate_pipeline
@@ -10,10 +10,10 @@ if TYPE_CHECKING:
 __all__ = ["VideoGenerator", "accelerate_pipeline"]
 
 # Imported on first use, so that `fastvideo --help` does not wait for torch.
-_HOMES = {"VideoGenerator": "generator", "accelerate_pipeline": "accelerate"}
+_MODULES = {"VideoGenerator": "generator", "accelerate_pipeline": "accelerate"}
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.api.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.api.{_MODULES[name]}"), name)

@@ -11,6 +11,7 @@ from traceback import format_tb
 EXIT_OK = 0
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130  # the shell's status for Ctrl-C
 LOST_PEER = 3  # the status of a failure that only follows from another rank's; the command exits with EXIT_FAILURE
 
 # Of several exchanges in flight, one times out, and gloo closes the others.

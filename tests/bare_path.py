@@ -1,20 +1,18 @@
 """The attention path on given q, k and v, with no model around it."""
 
-from types import SimpleNamespace
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from fastvideo_cli.attention.path import AttentionPath
-from fastvideo_cli.attention.position import Clock
+from fastvideo_cli.attention.path import AttentionConfig, AttentionPath
+from fastvideo_cli.attention.position import Position
 from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.parallel.mesh import init_mesh
 from fastvideo_cli.settings.schema import Acceleration
 from oracle import window_mask
 
-LAYERS = [torch.nn.Identity(), torch.nn.Identity()]
-LAYER = LAYERS[0]
+LAYERS = 2
+FIRST = Position(step=0, steps=1)
 
 
 def random_qkv(grid, heads, text=0, batch=1, width=16):
@@ -22,22 +20,20 @@ def random_qkv(grid, heads, text=0, batch=1, width=16):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def unstarted_path(heads, windows=None, device="cpu", backend="sdpa", steps=1, **settings):
+def unstarted_path(grid, heads, windows=None, device="cpu", backend="sdpa", steps=1, **settings):
     """A path of two layers over all launched ranks."""
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     sparse = {"attention": "sta"} if "tile" in settings else {}
     settings = Acceleration(**{"num_gpus": ranks, "sp_size": ranks, "ring_degree": 1} | sparse | settings)
-    pipe = SimpleNamespace(scheduler=SimpleNamespace(timesteps=range(steps), step=lambda: None))
-    path = AttentionPath(init_mesh(torch.device(device), settings), Clock(pipe), len(LAYERS), heads, linear=False)
-    path.layers = {layer: number for number, layer in enumerate(LAYERS)}
-    path.configure(settings, windows and Strategy(((tuple(windows),) * len(LAYERS),)), backend)
-    return path
+    strategy = windows and Strategy(((tuple(windows),) * LAYERS,))
+    mesh = init_mesh(torch.device(device), settings)
+    return AttentionPath(AttentionConfig(settings, strategy, backend, mesh, LAYERS, heads), grid, steps)
 
 
-def bare_path(grid, *args, **settings):
+def bare_path(*args, **settings):
     """At the start of its first call."""
     path = unstarted_path(*args, **settings)
-    path.begin_call("expert", grid)
+    path.begin_call(FIRST)
     return path
 
 
@@ -49,7 +45,7 @@ def shard(path, qkv):
 
 def attend_whole(path, qkv):
     """The output for all tokens in raster order, then the text."""
-    out = path(LAYER, *shard(path, qkv))
+    out = path(FIRST, *shard(path, qkv))
     assert out.is_contiguous() and out._base is None
     text = qkv[0].shape[1] - path.schedule.tiling.tokens
     return torch.cat([path.tokens.gather(out), out[:, out.shape[1] - text :]], 1)

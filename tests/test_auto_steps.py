@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 import pretend_cuda
 from bare_path import LAYERS, random_qkv, shard, unstarted_path
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.attention.position import Position
 from fastvideo_cli.attention.strategy import read_strategy
 from fastvideo_cli.outputs.journal import Entry, Journal
 from host_waits import HostWaits
@@ -36,12 +38,17 @@ def inputs_of(step):
     return torch.stack([q, q, random_qkv(GRID, HEADS, width=32)[2]])
 
 
-def run_step(path, expert, qkv):
-    for _branch in range(2):
-        path.begin_call(expert, GRID)
-        for layer in LAYERS:
-            path(layer, *shard(path, qkv))
-    path.clock.pipe.scheduler.step()
+def run_call(path, step, expert, branch, qkv):
+    position = Position(step, path.schedule.steps, branch, "ab".index(expert))
+    path.begin_call(position)
+    for layer in range(LAYERS):
+        path(replace(position, layer=layer), *shard(path, qkv))
+
+
+def run_step(path, step, expert, qkv):
+    for branch in range(2):
+        run_call(path, step, expert, branch, qkv)
+    path.end_step()
 
 
 @pytest.mark.parametrize(
@@ -55,11 +62,11 @@ def run_step(path, expert, qkv):
     ],
 )
 def test_windows_come_from_the_same_experts_step_before(dense_steps, experts, measured_at):
-    path, used = unstarted_path(HEADS, steps=len(experts), dense_steps=dense_steps, **AUTO), []
-    path.attend = lambda q, k, v, plan, **options: used.append(tuple(map(plan.tiling.clip, plan.windows))) or q
+    path, used = unstarted_path(GRID, HEADS, steps=len(experts), dense_steps=dense_steps, **AUTO), []
+    path.kernel = lambda q, k, v, plan, **options: used.append(tuple(map(plan.tiling.clip, plan.windows))) or q
     for step, expert in enumerate(experts):
-        run_step(path, expert, inputs_of(step))
-    assert used == [needed_at(step) for step in measured_at for _ in range(2 * len(LAYERS))]
+        run_step(path, step, expert, inputs_of(step))
+    assert used == [needed_at(step) for step in measured_at for _ in range(2 * LAYERS)]
     assert [row[0] for row in path.schedule.as_strategy().rows] == list(map(needed_at, measured_at))
 
 
@@ -71,14 +78,14 @@ def waits_by_step(layouts):
     pretend_cuda.install()
     results = []
     for layout in layouts:
-        path = unstarted_path(HEADS, device="cuda:0", steps=7, dense_steps=2, **AUTO, **layout)
-        path.attend = no_kernel
+        path = unstarted_path(GRID, HEADS, device="cuda:0", steps=7, dense_steps=2, **AUTO, **layout)
+        path.kernel = no_kernel
         inputs = [inputs_of(step).to("cuda:0") for step in range(7)]
-        run_step(path, "a", inputs[0])  # the token order goes to the device
+        run_step(path, 0, "a", inputs[0])  # the token order goes to the device
         by_step = []
-        for expert, qkv in zip("aaaaab", inputs[1:]):
+        for step, expert, qkv in zip(range(1, 7), "aaaaab", inputs[1:]):
             with HostWaits() as waits:
-                run_step(path, expert, qkv)
+                run_step(path, step, expert, qkv)
             by_step.append(Counter(waits.seen))
         results.append(by_step)
     return results
@@ -88,23 +95,21 @@ def test_the_host_waits_once_in_a_step_that_measures():
     layouts = [{}, {"ring_degree": 2}, {"sp_size": 1, "cfg_parallel": True}]
     for by_step in itertools.chain(*on_ranks(2, waits_by_step, layouts)):
         # Steps 1 and 4 measure for the next. A new expert, at step 6, reads each layer's picks at once.
-        assert [waits["read"] for waits in by_step] == [1, 0, 0, 1, 0, len(LAYERS)]
+        assert [waits["read"] for waits in by_step] == [1, 0, 0, 1, 0, LAYERS]
         assert not any(waits["blocking upload"] for waits in by_step)
 
 
 @pytest.mark.gpu
 def test_measuring_never_waits_for_a_gpu():
-    path = unstarted_path(HEADS, device="cuda:0", steps=3, dense_steps=2, **AUTO)
+    path = unstarted_path(GRID, HEADS, device="cuda:0", steps=3, dense_steps=2, **AUTO)
     qkv = inputs_of(1).cuda()
-    run_step(path, "a", qkv)
+    run_step(path, 0, "a", qkv)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        path.begin_call("a", GRID)
-        for layer in LAYERS:
-            path(layer, *shard(path, qkv))
+        run_call(path, 1, "a", 0, qkv)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    path.clock.pipe.scheduler.step()
+    path.end_step()
     assert path.schedule.windows(2, 1) == needed_at(1)
 
 

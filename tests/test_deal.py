@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 import pretend_cuda
-from bare_path import LAYER, bare_path, random_qkv, shard
+from bare_path import FIRST, bare_path, random_qkv, shard
 from fastvideo_cli.parallel.heads import assign_by_work
 from host_waits import HostWaits
 from oracle import GRID, TILE, window_mask
@@ -42,10 +42,10 @@ def test_the_heaviest_head_goes_to_the_rank_with_fewer_heads():
 def pairs_and_uploads(windows):
     pretend_cuda.install()
     path, pairs = bare_path(GRID, len(windows), windows, "cuda:0", tile=TILE), []
-    path.attend = lambda q, k, v, plan, **options: pairs.append(plan.pairs) or q
+    path.kernel = lambda q, k, v, plan, **options: pairs.append(plan.pairs) or q
     qkv = shard(path, random_qkv(GRID, len(windows)).to("cuda:0"))
     with HostWaits() as waits:
-        path(LAYER, *qkv)
+        path(FIRST, *qkv)
     return sum(pairs), waits.seen
 
 

@@ -8,9 +8,11 @@ import torch
 
 import tiny
 from fastvideo_cli.engine import engine
-from fastvideo_cli.engine.decode import Strips, Tiles, decode, to_bytes
+from fastvideo_cli.engine.decode import decode
 from fastvideo_cli.messages import RunError
+from fastvideo_cli.models.decoding import Tiles, to_bytes
 from fastvideo_cli.models.hunyuan import HunyuanVideo
+from fastvideo_cli.models.wan_vae import Strips
 from fastvideo_cli.parallel.mesh import Mesh
 from oracle import BASE, ours, record
 from ranks import on_ranks

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import collectives
-from bare_path import LAYER, attend_whole, bare_path, masked_attention, random_qkv, shard
+from bare_path import FIRST, attend_whole, bare_path, masked_attention, random_qkv, shard
 from fastvideo_cli.parallel import all_to_all_4D
 from oracle import GRID, TILE, error
 from ranks import on_ranks
@@ -64,9 +64,9 @@ def observe_attention(windows):
     seen = {"error": error(attend_whole(path, qkv), masked_attention(qkv, GRID, TILE, windows))}
 
     events, (q, k, v) = collectives.timeline(), shard(path, random_qkv(GRID, len(windows)))
-    path.attend = lambda q, *args, **options: events.append(("attend", q.shape[2])) or q
+    path.kernel = lambda q, *args, **options: events.append(("attend", q.shape[2])) or q
     with patch("fastvideo_cli.parallel.ulysses.all_to_all_4D", wraps=all_to_all_4D) as spy, Copies() as copies:
-        path(LAYER, q, k, v)
+        path(FIRST, q, k, v)
     dims = [call.args[1:3] for call in spy.call_args_list]
     return seen | {"events": events, "dims": dims, "copied": copies.values, "shard": q.numel()}
 

@@ -1,5 +1,6 @@
 """The journal on a slow disk and on a full one."""
 
+import os
 import threading
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.denoise.hooks import running_generation
 from fastvideo_cli.engine import engine
+from fastvideo_cli.engine.events import Step
 from fastvideo_cli.outputs import journal
 from oracle import BASE, latents_of
 
@@ -21,7 +24,7 @@ def steps_on_disk():
 
 def test_a_slow_write_overlaps_the_next_step_and_no_other(model, monkeypatch):
     generator = VideoGenerator.from_pretrained(model(), **SMALL)
-    clock, transformer = generator._engine.denoiser.path.clock, generator._engine.components["transformer"]
+    transformer = generator._engine.components["transformer"]
     computed = [threading.Event() for _ in range(STEPS + 1)]
     overlapped, at_step_end, at_decoding = [], [], []
 
@@ -35,11 +38,14 @@ def test_a_slow_write_overlaps_the_next_step_and_no_other(model, monkeypatch):
         at_decoding.append(steps_on_disk())
         return real(*args)
 
-    transformer.register_forward_hook(lambda *_: computed[clock.step].set())
-    clock.on_step.append(lambda: at_step_end.append(clock.step - steps_on_disk()))
+    def emit(event):
+        if isinstance(event, Step):
+            at_step_end.append(event.index + 1 - steps_on_disk())
+
+    transformer.register_forward_hook(lambda *_: computed[running_generation().position.step].set())
     monkeypatch.setattr(journal, "save_file", slow_save)
     monkeypatch.setattr(engine, "decode", decode)
-    latents_of(generator)
+    generator._engine.run(generator._engine.model.job({"output_path": os.path.abspath("video.mp4")}), emit)
     assert overlapped == [True] * STEPS and max(at_step_end) <= 1
     assert at_decoding == [STEPS] and not list(Path().glob(".*"))
 

@@ -16,8 +16,8 @@ import collectives
 import pretend_cuda
 import tiny
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.attention.blocks import count_tokens, ring_tiles
-from fastvideo_cli.attention.ring import Keys
+from fastvideo_cli.attention.blocks import ring_tiles
+from fastvideo_cli.attention.ring import LocalKV
 from fastvideo_cli.parallel.layout import choose_layout
 from fastvideo_cli.parallel.mesh import Group
 from oracle import BASE, TILE, error, latents_of, ours, random_windows, stock, write_strategy
@@ -115,11 +115,11 @@ def bytes_received(rows):
         Group.of(torch.distributed.process_group.WORLD),
         Tiling((30, 48, 80), (6, 8, 8)),
     )
-    tokens, totals = count_tokens(tiling, ring_tiles(tiling, axis.size)[axis.rank]), []
+    tokens, totals = tiling.count_tokens(ring_tiles(tiling, axis.size)[axis.rank]), []
     for windows in rows:
         keys = torch.zeros(1, tokens, len(windows), 1)
-        for parcel in Keys(keys, keys, tiling, axis).fresh(windows):
-            parcel.arrival()
+        for chunk in LocalKV(keys, keys, tiling, axis).exchange(windows):
+            chunk.handle()
         totals.append(sum(size for _, size in seen) / len(windows))
         seen.clear()
     return totals

@@ -169,10 +169,11 @@ class MixedBlock(nn.Module):
 @torch.inference_mode()
 def run_prefetched(blocks, flat, prefetcher, x, calls):
     for number in list(range(len(blocks))) * calls:
-        with prefetcher.onloaded(flat[number], flat[(number + 1) % len(flat)]):
-            slot = blocks[number].odd.data_ptr()
-            assert all((weight.data_ptr() - slot) % 256 == 0 for weight in flat[number].weights)
-            x = blocks[number](x)
+        prefetcher.onload(flat[number], flat[(number + 1) % len(flat)])
+        slot = blocks[number].odd.data_ptr()
+        assert all((weight.data_ptr() - slot) % 256 == 0 for weight in flat[number].weights)
+        x = blocks[number](x)
+        prefetcher.offload()
     prefetcher.release()
     return x
 
@@ -265,10 +266,11 @@ def test_a_prefetched_block_does_not_wait_for_the_device():
     device, memory = torch.device("cuda", 0), SharedMemory(Group(), takes_part=True)
     first, second, third = (FlatWeights(MixedBlock(256), memory) for _ in range(3))
     prefetcher = Prefetcher(device, len(first.buffer))
-    with prefetcher.onloaded(first, second):
-        torch.cuda._sleep(2_000_000_000)  # clock cycles
-    with prefetcher.onloaded(second, third):
-        assert not torch.cuda.current_stream().query()
+    prefetcher.onload(first, second)
+    torch.cuda._sleep(2_000_000_000)  # clock cycles
+    prefetcher.offload()
+    prefetcher.onload(second, third)
+    assert not torch.cuda.current_stream().query()
     prefetcher.release()
 
 

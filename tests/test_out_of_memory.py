@@ -3,8 +3,8 @@
 import pytest
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.engine import decode
 from fastvideo_cli.messages import explain
+from fastvideo_cli.models.wan_vae import Strips
 from oracle import BASE
 
 TEXTS = [
@@ -22,11 +22,11 @@ TEXTS = [
 @pytest.mark.parametrize("text", TEXTS)
 def test_decoding_tries_again(model, monkeypatch, caplog, text):
     def fail_once(*_):
-        monkeypatch.setattr(decode.Strips, "decode", real)
+        monkeypatch.setattr(Strips, "decode", real)
         raise RuntimeError(text)
 
-    real = decode.Strips.decode
-    monkeypatch.setattr(decode.Strips, "decode", fail_once)
+    real = Strips.decode
+    monkeypatch.setattr(Strips, "decode", fail_once)
     VideoGenerator.from_pretrained(model(), **BASE | {"num_frames": 1, "num_inference_steps": 1}).generate_video()
     assert "Decoding ran out of memory. Trying again" in caplog.text
     assert explain(RuntimeError(text)).text.startswith("Out of memory.")

@@ -17,8 +17,10 @@ import ranks
 import tiny
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.cli.ranks import on_ranks as run_ranks
-from fastvideo_cli.engine import decode
+from fastvideo_cli.denoise.hooks import running_generation
+from fastvideo_cli.engine.events import Step
 from fastvideo_cli.messages import Failure, RunError, explain
+from fastvideo_cli.models.wan_vae import Strips
 from fastvideo_cli.outputs.target import claim
 from fastvideo_cli.pool import launch
 from oracle import BASE, TILE, error, latents_of, ours, record
@@ -30,16 +32,15 @@ SMALL = BASE | {"height": 48, "width": 80, "num_frames": 9, "num_inference_steps
 
 
 def interrupt(generator, after, **settings):
-    clock = generator._engine.denoiser.path.clock
-
-    def press_ctrl_c():
-        if clock.step == after:
+    def press_ctrl_c(*_):
+        if running_generation().position.step == after:
             raise KeyboardInterrupt
 
-    clock.on_step.append(press_ctrl_c)
+    hooks = [expert.register_forward_pre_hook(press_ctrl_c) for expert in generator._engine.experts.values()]
     with pytest.raises(KeyboardInterrupt):
         latents_of(generator, **settings)
-    clock.on_step.pop()
+    for hook in hooks:
+        hook.remove()
 
 
 def interrupted(folder, settings, after):
@@ -96,7 +97,7 @@ def test_after_a_failed_decode_the_same_command_only_decodes(fastvideo, model, m
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(decode.Strips, "decode", fail)
+        patch.setattr(Strips, "decode", fail)
         result = fastvideo("generate", model_path=model(), **SMALL, status=1)
     assert "smallest tiles" in result.stderr and not list(Path("outputs").glob("*.mp4"))
     video = fastvideo("generate", model_path=model(), **SMALL).stdout.strip()
@@ -105,10 +106,12 @@ def test_after_a_failed_decode_the_same_command_only_decodes(fastvideo, model, m
 
 def test_a_nan_stops_the_run_at_its_step(model):
     generator = VideoGenerator.from_pretrained(model(), **SMALL, attention_precision="int8")
-    clock, block = generator._engine.denoiser.path.clock, generator._engine.components["transformer"].blocks[1]
-    block.register_forward_hook(
-        lambda _, args, output: output * torch.nan if (clock.step, clock.branch) == (1, 1) else output
-    )
+
+    def spoil(_block, _args, output):
+        position = running_generation().position
+        return output * torch.nan if (position.step, position.branch) == (1, 1) else output
+
+    generator._engine.components["transformer"].blocks[1].register_forward_hook(spoil)
     with pytest.raises(RunError, match=r"Step 2 of 6 gave NaN.*8-bit"):
         latents_of(generator)
     assert len(journal()) == 1 and not Path("video.mp4").exists()
@@ -116,7 +119,7 @@ def test_a_nan_stops_the_run_at_its_step(model):
 
 def test_two_runs_share_a_folder(model):
     generator = VideoGenerator.from_pretrained(model(), **SMALL)
-    job = generator._model.job({})
+    job = generator._engine.model.job({})
     with claim(job.settings, job.key) as held:
         with pytest.raises(RunError, match="Another run is making"):
             generator.generate_video()
@@ -168,13 +171,19 @@ def test_a_slow_rank_is_no_hang(quick_workers):
 def hang_in_a_step(folder):
     generator = VideoGenerator.from_pretrained(folder, **SMALL, sp_size=2, timeout=1)
     if torch.distributed.get_rank():
-        return generator._engine.denoiser.path.clock.on_step.append(lambda: time.sleep(600)) or latents_of(generator)
+        generator._engine.components["transformer"].blocks[1].register_forward_hook(lambda *_: time.sleep(600))
     return latents_of(generator)
 
 
-def test_a_rank_stuck_in_a_step_times_the_others_out(quick_workers, model):
+def hang_between_steps(folder):
+    engine = VideoGenerator.from_pretrained(folder, **SMALL, sp_size=2, timeout=1)._engine
+    engine.run(engine.model.job({}), lambda event: isinstance(event, Step) and time.sleep(600))
+
+
+@pytest.mark.parametrize("hang", [hang_in_a_step, hang_between_steps])
+def test_a_rank_stuck_in_a_step_times_the_others_out(quick_workers, model, hang):
     with pytest.raises(Failure, match="--timeout"):
-        run_ranks(partial(hang_in_a_step, model()), 2, "cpu")
+        run_ranks(partial(hang, model()), 2, "cpu")
 
 
 def test_an_exchange_that_another_ones_timeout_closed_is_a_hang_too():

@@ -32,7 +32,7 @@ class Variant:
         pipe.set_progress_bar_config(disable=True)
         return pipe
 
-    def stock(self, pipe, output_type="latent"):
+    def stock(self, pipe, output_type="latent", **more):
         arguments = {name: value for name, value in self.ours().items() if not name.endswith("_path")}
         arguments |= {name: Image.open(f"{name}.png") for name in self.images}
         if self.model == "hunyuan":
@@ -47,7 +47,7 @@ class Variant:
             arguments |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
         if "fps" in arguments:
             arguments["frame_rate"] = arguments.pop("fps")
-        return pipe(**arguments, generator=torch.Generator().manual_seed(1024), output_type=output_type).frames
+        return pipe(**arguments | more, generator=torch.Generator().manual_seed(1024), output_type=output_type).frames
 
     def masked(self, windows, tile):
         batched = self.model.startswith(("cog", "ltx"))

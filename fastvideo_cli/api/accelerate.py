@@ -1,11 +1,14 @@
-"""Put a stock pipeline on our attention path. Only the instance changes, through hooks and processors."""
+"""`accelerate_pipeline`: sparse attention and sequence parallelism for a pipeline that the user loaded."""
 
-from typing import Any
+from __future__ import annotations
 
-from fastvideo_cli.attention.path import AttentionPath
-from fastvideo_cli.attention.position import Clock
-from fastvideo_cli.denoise.hooks import Call, Proceed, after, around, before
-from fastvideo_cli.denoise.step_cache import StepCache
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fastvideo_cli.attention.strategy import Strategy
+from fastvideo_cli.denoise.accelerate import accelerate
+from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.denoise.step_loop import StepLoop
 from fastvideo_cli.jobs.backend import pick_backend
 from fastvideo_cli.jobs.job import with_strategy
 from fastvideo_cli.jobs.resolve import resolve_attention, resolve_layout
@@ -13,81 +16,91 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel.mesh import Mesh, init_mesh
-from fastvideo_cli.settings.overrides import merge, read_keywords
+from fastvideo_cli.settings.overrides import Overrides, merge, read_keywords
 from fastvideo_cli.settings.schema import Acceleration
+
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
 
 # These need the prompt or the loading of the weights, which the caller of `accelerate_pipeline` owns.
 NEEDS_GENERATOR = {"cfg_parallel", "shard_weights", "dp_size"}
+ACCEPTED = [name for name in Acceleration.model_fields if name not in NEEDS_GENERATOR]
+FIXED_LAYOUT = {"num_gpus", "sp_size", "ring_degree"}
 
 
-def new_path(pipe: Any, family: Family, mesh: Mesh) -> AttentionPath:
-    return AttentionPath(mesh, Clock(pipe), family.layers, family.heads, family.linear_attention)
+@dataclass(frozen=True)
+class PipelineSettings:
+    """They belong to one pipeline, whatever shares its transformer. Calling this starts a video."""
+
+    family: Family
+    settings: Acceleration
+    strategy: Strategy | None
+    backend: str
+    mesh: Mesh
+
+    def __call__(self) -> Generation:
+        return Generation(self.family, self.settings, self.strategy, self.backend, self.mesh)
+
+    def __deepcopy__(self, _memo: object) -> PipelineSettings:
+        """They never change, and a process group cannot be copied."""
+        return self
 
 
-def route_attention(transformer: Any, family: Family, path: AttentionPath) -> None:
-    processor = family.processor(path)
-    for layer, block in enumerate(family.blocks(transformer)):
-        attn = getattr(block, family.self_attention)
-        attn.set_processor(processor)
-        path.layers[attn] = layer
-
-
-def shard_tokens(transformer: Any, family: Family, path: AttentionPath) -> None:
-    family.shard(transformer, path)
-    before(
-        family.blocks(transformer)[0], lambda call: call.update(hidden_states=path.tokens.shard(call["hidden_states"]))
-    )
-    after(transformer.proj_out, lambda output: path.tokens.gather(output))
-
-
-def follow_calls(transformer: Any, family: Family, path: AttentionPath) -> None:
-    """Apply this last: every other wrapper relies on it for the step and the branch."""
-
-    def follow(proceed: Proceed, call: Call) -> Any:
-        path.begin_call(transformer, family.grid_of_call(call))
-        output = proceed(call)
-        path.others.finish()
-        return output
-
-    around(transformer, follow)
-
-
-def _family_of(pipe: Any) -> Family:
-    configs = {
-        name: {**part.config, "_class_name": type(part).__name__}
-        for name in (*EXPERTS, "vae", "scheduler", "guider")
-        if (part := getattr(pipe, name, None)) is not None
-    }
-    index = {**getattr(pipe, "config", {}), "_class_name": type(pipe).__name__}
-    return detect(configs | {"model_index": index}, "The pipeline")
-
-
-def accelerate_pipeline(pipe: Any, **settings: Any) -> Any:
+def accelerate_pipeline(pipe: DiffusionPipeline, **settings: object) -> DiffusionPipeline:
     """Change a loaded diffusers pipeline in place, and return it. Calling again changes the attention settings.
 
     It takes the attention and parallel settings. Under torchrun, put the pipeline on this rank's device first,
     and call it on every rank with the same arguments and an equally seeded generator.
     """
     overrides = merge(read_keywords(settings))
-    taken = [name for name in Acceleration.model_fields if name not in NEEDS_GENERATOR]
-    if others := sorted(name for name, value in overrides.items() if name not in taken and value is not False):
-        raise InputError(f"accelerate_pipeline takes {', '.join(taken)}; not {', '.join(others)}. Use VideoGenerator.")
-    family, device = _family_of(pipe), pipe._execution_device
-    path = getattr(pipe, "_fastvideo_path", None)
-    layout = path.settings.model_dump(include={"num_gpus", "sp_size", "ring_degree"}) if path else {}
-    if changed := [name for name in layout if overrides.get(name, layout[name]) != layout[name]]:
-        raise InputError(f"This pipeline is already accelerated, with another {changed[0]}. Load it again.")
+    _refuse_other_settings(overrides)
+    family = _family_of(pipe)
+    experts = [getattr(pipe, name) for name in EXPERTS if getattr(pipe, name, None) is not None]
+    earlier = _earlier_settings(pipe)
+    if earlier:
+        overrides = _with_layout_of(earlier.settings, overrides)
+
     overrides, strategy, _ = with_strategy(overrides, family)
-    overrides = resolve_attention(resolve_layout(overrides | layout | {"cfg_parallel": False}, family), family)
-    chosen = Acceleration(**{name: value for name, value in overrides.items() if name in taken})
+    overrides = resolve_layout(overrides | {"cfg_parallel": False}, family)
+    overrides = resolve_attention(overrides, family)
+    chosen = Acceleration(**{name: value for name, value in overrides.items() if name in ACCEPTED})
+    device = pipe._execution_device  # diffusers' only way to tell, once a pipeline is offloaded
     backend = pick_backend(chosen, family, device, pipe.transformer.dtype)
-    if path is None:
-        path = pipe._fastvideo_path = new_path(pipe, family, init_mesh(device, chosen))
-        cache = StepCache(family, path)
-        for transformer in filter(None, (getattr(pipe, name, None) for name in EXPERTS)):
-            route_attention(transformer, family, path)
-            shard_tokens(transformer, family, path)
-            cache.attach(transformer)
-            follow_calls(transformer, family, path)
-    path.configure(chosen, strategy, backend)
+    mesh = earlier.mesh if earlier else init_mesh(device, chosen)
+
+    for transformer in experts:
+        accelerate(transformer, family)
+    pipe.progress_bar = StepLoop(pipe, PipelineSettings(family, chosen, strategy, backend, mesh))
     return pipe
+
+
+def _refuse_other_settings(overrides: Overrides) -> None:
+    others = sorted(name for name, value in overrides.items() if name not in ACCEPTED and value is not False)
+    if others:
+        raise InputError(
+            f"accelerate_pipeline takes {', '.join(ACCEPTED)}; not {', '.join(others)}. Use VideoGenerator."
+        )
+
+
+def _family_of(pipe: DiffusionPipeline) -> Family:
+    configs = {"model_index": {**getattr(pipe, "config", {}), "_class_name": type(pipe).__name__}}
+    for name in (*EXPERTS, "vae", "scheduler", "guider"):
+        component = getattr(pipe, name, None)
+        if component is not None:
+            configs[name] = {**component.config, "_class_name": type(component).__name__}
+    return detect(configs, "The pipeline")
+
+
+def _earlier_settings(pipe: DiffusionPipeline) -> PipelineSettings | None:
+    loop = pipe.progress_bar
+    if isinstance(loop, StepLoop) and isinstance(loop.new_generation, PipelineSettings):
+        return loop.new_generation
+    return None
+
+
+def _with_layout_of(earlier: Acceleration, overrides: Overrides) -> Overrides:
+    layout = earlier.model_dump(include=FIXED_LAYOUT)
+    for name, value in layout.items():
+        if overrides.get(name, value) != value:
+            raise InputError(f"This pipeline is already accelerated, with another {name}. Load it again.")
+    return overrides | layout

@@ -49,8 +49,3 @@ def needed_tiles(tiling: Tiling, ring_size: int, window: Triple) -> tuple[tuple[
 
 def _among(tiles: Tiles, wanted: set[int]) -> Tiles:
     return tuple(tile for tile in tiles if tile in wanted)
-
-
-def count_tokens(tiling: Tiling, tiles: Tiles) -> int:
-    sizes = tiling.tile_tokens
-    return sum(sizes[tile] for tile in tiles)

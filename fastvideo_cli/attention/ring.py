@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.blocks import Tiles, count_tokens, needed_tiles, ring_tiles
+from fastvideo_cli.attention.blocks import Tiles, needed_tiles, ring_tiles
 from fastvideo_cli.attention.strategy import Windows, of_heads
 from fastvideo_cli.parallel.exchange import Handle, all_gather_stacked, all_sum, start_exchange
 from fastvideo_cli.parallel.heads import Heads
@@ -55,18 +55,18 @@ def _rows_index(tiling: Tiling, held: Tiles, tiles: Tiles, device: torch.device)
 
 
 @dataclass
-class Keys:
+class LocalKV:
     """This ring rank's video keys and values, for the others to fetch."""
 
     k: Tensor
     v: Tensor
     tiling: Tiling
-    axis: Group
+    ring: Group
 
     def send(self, windows: Windows, distance: int) -> list[KVChunk]:
         """Start sending to the ring rank `distance` ahead, and receiving from the one as far behind. Heads with one
         window are sent together, and only with the tiles that it touches."""
-        rank, ring_size = self.axis.rank, self.axis.size
+        rank, ring_size = self.ring.rank, self.ring.size
         receiver = (rank + distance) % ring_size
         sender = (rank - distance) % ring_size
         chunks = []
@@ -80,16 +80,16 @@ class Keys:
             kv = self._select(outgoing_tiles, heads)
             pieces = [kv if other == receiver else kv[:, :0] for other in range(ring_size)]
             sizes = [0] * ring_size
-            sizes[sender] = count_tokens(self.tiling, incoming_tiles)
-            handle = start_exchange(pieces, 1, sizes, self.axis.process_group)
+            sizes[sender] = self.tiling.count_tokens(incoming_tiles)
+            handle = start_exchange(pieces, 1, sizes, self.ring.process_group)
             chunks.append(KVChunk(heads, incoming_tiles, handle))
         return chunks
 
-    def fresh(self, windows: Windows) -> Iterator[KVChunk]:
+    def exchange(self, windows: Windows) -> Iterator[KVChunk]:
         """The other ring ranks' KV of this step. One round is always in flight while the one before is used."""
 
         def rounds(current: list[KVChunk]) -> Iterator[KVChunk]:
-            for distance in range(2, self.axis.size):
+            for distance in range(2, self.ring.size):
                 following = self.send(windows, distance)
                 yield from current
                 current = following
@@ -100,7 +100,7 @@ class Keys:
 
     def _select(self, tiles: Tiles, heads: Heads) -> Tensor:
         """These tiles and heads of k and v, laid out as in a `KVChunk`."""
-        local_tiles = ring_tiles(self.tiling, self.axis.size)[self.axis.rank]
+        local_tiles = ring_tiles(self.tiling, self.ring.size)[self.ring.rank]
         rows = _rows_index(self.tiling, local_tiles, tiles, self.k.device)
         head_index = _heads_index(heads, self.k.device)
         return torch.cat([x[:, rows][:, :, head_index] for x in (self.k, self.v)], dim=-1)
@@ -113,7 +113,7 @@ def ring_attention(
     v: Tensor,
     plan: Plan,
     ring: Group,
-    fetch: Callable[[Keys], Iterable[KVChunk]],
+    fetch: Callable[[LocalKV], Iterable[KVChunk]],
     shared_mean: bool,
 ) -> Tensor:
     """q, k and v hold this ring rank's tiles, then the text. `plan` is that of the whole sequence."""
@@ -121,7 +121,7 @@ def ring_attention(
     video_length = q.shape[1] - plan.text_queries
     video_q = q[:, :video_length]
     key_mean = _key_mean(k, video_length, plan, ring) if shared_mean else None
-    chunks = fetch(Keys(k[:, :video_length], v[:, :video_length], plan.tiling, ring))
+    chunks = fetch(LocalKV(k[:, :video_length], v[:, :video_length], plan.tiling, ring))
 
     local_plan = replace(plan, query_tiles=local_tiles, key_tiles=local_tiles, text_queries=0)
     out, lse = kernel(video_q, k, v, local_plan, return_lse=True, key_mean=key_mean)

@@ -1,120 +1,131 @@
-"""Keys from an earlier step in place of this step's: `--kv-exchange stale` and `frozen`.
+"""Keys and values from an earlier step in place of this step's: `--kv-exchange stale` and `frozen`.
 
 `stale` is DistriFusion's method (Li et al., 2024). Both are approximate.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 from torch import Tensor
 
-from fastvideo_cli.attention.blocks import count_tokens, needed_tiles
-from fastvideo_cli.attention.position import Clock
-from fastvideo_cli.attention.ring import Keys, KVChunk
+from fastvideo_cli.attention.blocks import needed_tiles
+from fastvideo_cli.attention.position import Position
+from fastvideo_cli.attention.ring import KVChunk, LocalKV
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Windows, of_heads
 from fastvideo_cli.parallel.heads import Heads, Work, assign_by_work
 from fastvideo_cli.parallel.linear import start_others
 from fastvideo_cli.parallel.mesh import Group
+from tile_attn.geometry import Triple
 
 
 def windows_to_keep(schedule: Schedule, step: int, layer: int) -> Windows:
     """What the keys sent at `step` must cover: the next step's windows, or all later ones if they are frozen."""
-    last = schedule.steps if schedule.settings.kv_exchange == "frozen" else step + 2
-    rows = {schedule.windows(later, layer) for later in range(step + 1, last)}
-    widest = (tuple(map(max, zip(*map(schedule.tiling.clip, head)))) for head in zip(*rows))
-    return tuple((t, h, w) for t, h, w in widest)
+    stop = schedule.steps if schedule.settings.kv_exchange == "frozen" else step + 2
+    later_rows = {schedule.windows(later, layer) for later in range(step + 1, stop)}
+    return tuple(_enclosing(map(schedule.tiling.clip, of_one_head)) for of_one_head in zip(*later_rows))
 
 
-def kept_rows(schedule: Schedule, ring_size: int, ulysses: int) -> int:
+def _enclosing(windows: Iterable[Triple]) -> Triple:
+    times, heights, widths = zip(*windows)
+    return max(times), max(heights), max(widths)
+
+
+def cached_rows(schedule: Schedule, ring_size: int, ulysses_size: int) -> int:
     """The most (token, head) pairs that one rank holds for one guidance branch."""
-    tiling, first = schedule.tiling, schedule.settings.warmup - 1
-    last = min(first + 1, schedule.steps - 1) if schedule.settings.kv_exchange == "frozen" else schedule.steps - 1
-    assignments = [assign_by_work(schedule.total_work(layer), ulysses, 1) for layer in range(schedule.layers)]
+    sending_steps = range(schedule.settings.warmup - 1, schedule.steps - 1)
+    if schedule.settings.kv_exchange == "frozen":
+        sending_steps = sending_steps[:1]
+    layers = range(schedule.layers)
+    assignments = [assign_by_work(schedule.total_work(layer), ulysses_size, 1) for layer in layers]
+
+    @cache
+    def tokens_received(window: Triple, ring_rank: int) -> int:
+        by_sender = needed_tiles(schedule.tiling, ring_size, window)[ring_rank]
+        remote = [tiles for sender, tiles in enumerate(by_sender) if sender != ring_rank]
+        return sum(schedule.tiling.count_tokens(tiles) for tiles in remote)
+
     most = 0
-    for step in range(first, last):
-        rows = [windows_to_keep(schedule, step, layer) for layer in range(schedule.layers)]
-        received = {
-            window: [
-                sum(count_tokens(tiling, tiles) for j, tiles in enumerate(row) if j != i)
-                for i, row in enumerate(needed_tiles(tiling, ring_size, window))
-            ]
-            for window in {window for row in rows for window in row}
-        }
-        for rank in range(ulysses):
-            windows = [
-                window
-                for row, assignment in zip(rows, assignments)
-                for window in of_heads(row, assignment.heads_of(rank))
-            ]
+    for step in sending_steps:
+        by_layer = [windows_to_keep(schedule, step, layer) for layer in layers]
+        for ulysses_rank in range(ulysses_size):
+            held: list[Triple] = []
+            for windows, assignment in zip(by_layer, assignments):
+                held += of_heads(windows, assignment.heads_of(ulysses_rank))
             for ring_rank in range(ring_size):
-                most = max(most, sum(received[window][ring_rank] for window in windows))
+                most = max(most, sum(tokens_received(window, ring_rank) for window in held))
     return most
 
 
 @dataclass
-class Kept:
-    step: int
-    windows: Windows
+class CachedKV:
+    expert: int
+    windows: Windows  # what the chunks cover, for all heads
     chunks: list[KVChunk]
 
 
 class StaleKV:
-    """One video's buffers, per layer and guidance branch. It stands in for `SyncKV`."""
+    """One video's buffers, by layer and guidance branch. It has the methods of `SyncKV`."""
 
-    def __init__(self, schedule: Schedule, clock: Clock) -> None:
-        self.schedule, self.clock = schedule, clock
-        self.kept: dict[tuple[int, int], Kept] = {}
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.cache: dict[tuple[int, int], CachedKV] = {}
         self.in_flight: list[KVChunk] = []
-        self._work = [schedule.total_work(layer) for layer in range(schedule.layers)]
+        self._total_work = [schedule.total_work(layer) for layer in range(schedule.layers)]
 
-    def work(self, layer: int) -> Work:
-        """A head must stay on the Ulysses rank that holds its buffers. So the heads are dealt once, by their work
+    def work(self, position: Position) -> Work:
+        """A head must stay on the Ulysses rank that holds its buffers. So the heads are assigned once, by their work
         over the whole video as it is known at its start."""
-        return self._work[layer]
+        return self._total_work[position.layer]
 
-    def keys(self, layer: int, heads: Heads, keys: Keys) -> Iterable[KVChunk]:
-        windows = self.schedule.windows(self.clock.step, layer)
+    def remote_kv(self, position: Position, heads: Heads, local: LocalKV) -> Iterable[KVChunk]:
+        def send(windows: Windows) -> list[KVChunk]:
+            chunks = []
+            for distance in range(1, local.ring.size):
+                chunks += local.send(of_heads(windows, heads), distance)
+            return chunks
 
-        def send(later: Windows) -> list[KVChunk]:
-            own = of_heads(later, heads)
-            return [chunk for distance in range(1, keys.axis.size) for chunk in keys.send(own, distance)]
+        return self._exchange(position, self.schedule.windows(position.step, position.layer), send)
 
-        return self._exchange(layer, windows, lambda: list(keys.fresh(of_heads(windows, heads))), send)
+    def remote_states(self, position: Position, state: Tensor, ring: Group) -> Tensor:
+        def send(_: Windows) -> list[KVChunk]:
+            return [KVChunk(heads=(), tiles=(), handle=start_others(state, ring))]
 
-    def states(self, layer: int, state: Tensor, axis: Group) -> Tensor:
-        def send(_: Any = None) -> list[KVChunk]:
-            return [KVChunk((), (), start_others(state, axis))]
+        (chunk,) = self._exchange(position, (), send)
+        return chunk.handle()
 
-        return next(iter(self._exchange(layer, (), send, send))).handle()
-
-    def finish(self) -> None:
+    def wait(self) -> None:
         """Wait for what is in flight, which frees the buffers that it was sent from."""
         while self.in_flight:
             self.in_flight.pop(0).handle()
 
     def _exchange(
-        self,
-        layer: int,
-        windows: Windows,
-        fresh: Callable[[], list[KVChunk]],
-        send: Callable[[Windows], list[KVChunk]],
+        self, position: Position, windows: Windows, send: Callable[[Windows], list[KVChunk]]
     ) -> list[KVChunk]:
-        self.finish()
-        schedule, step, slot = self.schedule, self.clock.step, (layer, self.clock.branch)
-        kept = self.kept.get(slot)
-        # Decided from all heads' windows, so that the result does not depend on how Ulysses divides them.
-        if kept and not (kept.step >= self.clock.expert_since and all(map(self._covers, kept.windows, windows))):
-            kept = None
-        chunks = kept.chunks if kept else fresh()
-        if step + 1 == schedule.steps:
-            self.kept.pop(slot, None)
-        elif step + 1 >= schedule.settings.warmup and (not kept or schedule.settings.kv_exchange == "stale"):
-            later = windows_to_keep(schedule, step, layer)
-            self.kept[slot] = Kept(step, later, send(later))
-            self.in_flight = list(self.kept[slot].chunks)
+        """Gives the chunks for this step, and starts sending this step's keys if a later step will use them."""
+        self.wait()
+        settings = self.schedule.settings
+        slot = position.layer, position.branch
+        cached = self._usable(self.cache.get(slot), position, windows)
+        chunks = cached.chunks if cached else send(windows)
+
+        next_step = position.step + 1
+        stays_frozen = cached is not None and settings.kv_exchange == "frozen"
+        if next_step == position.steps:
+            self.cache.pop(slot, None)
+        elif next_step >= settings.warmup and not stays_frozen:
+            later_windows = windows_to_keep(self.schedule, position.step, position.layer)
+            self.in_flight = send(later_windows)
+            self.cache[slot] = CachedKV(position.expert, later_windows, list(self.in_flight))
         return chunks
 
-    def _covers(self, kept: tuple[int, ...], window: tuple[int, ...]) -> bool:
-        return all(have >= need for have, need in zip(kept, self.schedule.tiling.clip(window)))
+    def _usable(self, cached: CachedKV | None, position: Position, windows: Windows) -> CachedKV | None:
+        """Decided from all heads' windows, so that the result does not depend on how Ulysses divides them."""
+        if cached is None or cached.expert != position.expert:
+            return None
+        covered = all(map(self._covers, cached.windows, windows))
+        return cached if covered else None
+
+    def _covers(self, cached: Triple, window: Triple) -> bool:
+        return all(have >= need for have, need in zip(cached, self.schedule.tiling.clip(window)))

@@ -1,20 +1,20 @@
 """Time a denoising step at a model's real width, on random weights, beside stock diffusers."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.path import AttentionPath
-from fastvideo_cli.attention.position import Clock
 from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.bench.meter import Meter, StepTime, in_span
-from fastvideo_cli.denoise.generation import Denoiser
-from fastvideo_cli.denoise.hooks import Call, Proceed, around
-from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.denoise.accelerate import accelerate
+from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.denoise.sampler import PipelineSampler
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
@@ -32,65 +32,69 @@ from fastvideo_cli.weights.build import WeightSpec, build_transformer, empty_mod
 def typical_steps(job: Job, layers: int, repeats: int) -> Job:
     """`repeats` steps to time and one to profile, all like a run's last: sparse, and past the warm-up."""
     changes = {"num_inference_steps": repeats + 1, "dense_steps": 0, "warmup_steps": 1, "timesteps": None}
-    strategy = job.strategy and Strategy((job.strategy.rows[-1][:layers],), job.strategy.tiles)
-    return replace(job, settings=job.settings.model_copy(update=changes), strategy=strategy)
+    job = replace(job, settings=job.settings.model_copy(update=changes))
+    if job.strategy is None:
+        return job
+    last_step = job.strategy.rows[-1][:layers]
+    return replace(job, strategy=Strategy((last_step,), job.strategy.tiles))
 
 
-def _random(like: Tensor, device: torch.device) -> Tensor:
+def _random_like(like: Tensor, device: torch.device) -> Tensor:
+    """Matrices have unit gain, and vectors lie near 1."""
     values = torch.randn(like.shape, device=device)
     return values * like[0].numel() ** -0.5 if like.ndim > 1 else 1 + 0.1 * values
 
 
+def _random_weights(family: Family, device: torch.device) -> WeightSpec:
+    return WeightSpec(family.config, made_up_weights(family, partial(_random_like, device=device)))
+
+
 @torch.no_grad()
 def time_stock(family: Family, job: Job, device: torch.device) -> StepTime:
-    settings, transformer = job.settings, empty_model(family.config)
-    weights = made_up_weights(family, lambda like: _random(like, device))
-    fill(
-        transformer,
-        list(transformer.state_dict()),
-        WeightSpec(family.config, weights),
-        devices.DTYPES[settings.dtype],
-        device,
-    )
+    settings = job.settings
+    transformer = empty_model(family.config)
+    names = list(transformer.state_dict())
+    fill(transformer, names, _random_weights(family, device), devices.DTYPES[settings.dtype], device)
     pipe = weightless_pipeline(weightless_components(family, settings), transformer.to(device), family, job, device)
-    meter, clock = Meter(device, settings.num_inference_steps), Clock(pipe)
-    clock.on_step.append(meter.end_step)
+    meter = Meter(device, settings.num_inference_steps)
 
-    def follow(proceed: Proceed, call: Call) -> Any:
-        if clock.tick(transformer):
-            meter.begin()
-        return proceed(call)
+    @contextmanager
+    def timed_steps(total: int) -> Iterator[SimpleNamespace]:
+        meter.begin()
+        yield SimpleNamespace(update=meter.end_step)
 
-    around(transformer, follow)
-    arguments = family.arguments(pipe, settings) | blank_embeddings(family, settings, device) | job.images
-    pipe(**arguments, output_type="latent")
+    pipe.progress_bar = timed_steps
+    embeddings = blank_embeddings(family, settings, device)
+    pipe(**family.arguments(pipe, settings), **embeddings, **job.images, output_type="latent")
     return meter.result()
 
 
-def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[AttentionPath, Callable[[], Tensor]]:
-    """Our denoiser on random weights: its attention path, and a function that runs the job."""
+def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[PipelineSampler, Generation]:
+    """Our pipeline on random weights, ready to run the job once."""
     settings, device = job.settings, mesh.device
     torch.manual_seed(0)
-    weights = made_up_weights(family, lambda like: _random(like, device))
-    transformer = build_transformer(WeightSpec(family.config, weights), family, settings, mesh, device)
-    denoiser = Denoiser([transformer], family, settings, mesh, Offload("none", settings, device))
-    pipe = weightless_pipeline(weightless_components(family, settings), transformer, family, job, device)
-    backend, embeddings = backend_for(job, family, device), blank_embeddings(family, settings, device)
-    return denoiser.path, partial(denoiser.run, pipe, job, embeddings, backend, devices.free_memory(device))
+    transformer = build_transformer(_random_weights(family, device), family, settings, mesh, device)
+    wrapper = accelerate(transformer, family, settings)
+    pipe = weightless_pipeline(weightless_components(family, settings), wrapper, family, job, device)
+    backend = backend_for(job, family, device)
+    generation = Generation.for_job(job, family, backend, mesh, devices.free_memory(device))
+    return PipelineSampler(pipe, blank_embeddings(family, settings, device)), generation
 
 
 @torch.no_grad()
 def time_ours(family: Family, job: Job, mesh: Mesh) -> dict[str, Any]:
-    path, run = random_model(family, job, mesh)
+    sampler, generation = random_model(family, job, mesh)
     meter = Meter(mesh.device, job.settings.num_inference_steps)
-    path.attend = in_span("attention", path.attend)
-    path.clock.on_step.append(meter.end_step)
-    mesh.replica.all_gather_object(None)
+    config = generation.attention_config
+    generation.attention_config = replace(config, kernel=in_span("attention", config.kernel))
+    generation.on_step = lambda _: meter.end_step()
+    mesh.replica.all_gather_object(None)  # so that all ranks start together
     with meter.exchanges():
         meter.begin()
-        run()
+        next(sampler(job, generation))
+    assert generation.schedule
     return meter.result()._asdict() | {
         "bytes_received": max(mesh.replica.all_gather_object(meter.received)),
-        "backend": path.backend,
-        "density": path.schedule.density(),
+        "backend": config.backend,
+        "density": generation.schedule.density(),
     }

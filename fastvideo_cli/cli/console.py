@@ -1,4 +1,4 @@
-"""Notices, errors and summaries, which go to standard error, and tables."""
+"""Notices and errors, which go to standard error, and tables."""
 
 import logging
 import os
@@ -6,9 +6,8 @@ import re
 import sys
 import time
 from collections.abc import Collection, Sequence
-from typing import Any
 
-from fastvideo_cli.messages import LOST_PEER, Failure, gigabytes, is_first_rank, log
+from fastvideo_cli.messages import EXIT_FAILURE, LOST_PEER, Failure, is_first_rank, log
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -34,7 +33,7 @@ class Notices(logging.Handler):
 
 
 def route_notices(said: Collection[str] = ()) -> None:
-    """Show our notices, each once, and keep the libraries' progress bars and advice out of the way."""
+    """Show the notices that belong to no running job, each once, and keep the libraries' advice out of the way."""
     log.handlers = [Notices(said)]
     logging.getLogger("tile_attn").handlers = log.handlers if is_first_rank() else [logging.NullHandler()]
     for name in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY"):
@@ -42,16 +41,19 @@ def route_notices(said: Collection[str] = ()) -> None:
 
 
 def notices_said() -> set[str]:
-    return {text for handler in log.handlers if isinstance(handler, Notices) for text in handler.said}
+    return next((handler.said for handler in log.handlers if isinstance(handler, Notices)), set())
 
 
 def report_failure(failure: Failure) -> int:
     """Gives the exit status."""
     # Under torchrun, this rank may only be echoing another. Once that one has spoken, torchrun ends this one.
-    if failure.status == LOST_PEER or (failure.status != 1 and os.environ.get("LOCAL_RANK", "0") != "0"):
-        time.sleep(2 + 3 * (os.environ.get("LOCAL_RANK", "0") != "0"))
+    first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    if first_on_node and failure.status == LOST_PEER:
+        time.sleep(2)
+    elif not first_on_node and failure.status != EXIT_FAILURE:
+        time.sleep(5)
     say(f"Error: {failure.text}")
-    return 1 if failure.status == LOST_PEER else failure.status
+    return EXIT_FAILURE if failure.status == LOST_PEER else failure.status
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -59,13 +61,3 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
-
-
-def summarise(record: dict[str, Any]) -> None:
-    stages, attention = record["stages"], record["attention"]
-    peak = max(stage["peak_memory_bytes"] for stage in stages.values())
-    say("Time:      " + ", ".join(f"{name} {stage['seconds']:.1f} s" for name, stage in stages.items()))
-    say(f"Attention: {record['settings']['attention']} on {attention['backend']}, density {attention['density']:.2f}")
-    if record["approximations"]:
-        say(f"Approximated: {'; '.join(record['approximations'])}")
-    say(f"Machine:   {record['layout']['num_gpus']} × {record['device']}, peak memory {gigabytes(peak)} a rank")

@@ -10,11 +10,9 @@ import typer
 from typer.core import TyperCommand
 
 from fastvideo_cli.cli.console import report_failure, route_notices
-from fastvideo_cli.messages import Failure, explain, flag
+from fastvideo_cli.messages import EXIT_INTERRUPTED, Failure, explain, flag
 from fastvideo_cli.settings.overrides import read_flags
 from fastvideo_cli.settings.schema import GROUPS, REPEATS, Settings, extra, having
-
-EXIT_INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -23,6 +23,10 @@ def generate(
     overrides = gather(config or (), flags)
 
     with importing("torch"):
-        from fastvideo_cli.cli import running
+        from fastvideo_cli.cli.dry_run import print_dry_run
+        from fastvideo_cli.cli.running import make_videos
 
-    raise typer.Exit(running.dry_run(overrides) if dry_run else running.start(overrides))
+    if dry_run:
+        print_dry_run(overrides)
+    else:
+        raise typer.Exit(make_videos(overrides))

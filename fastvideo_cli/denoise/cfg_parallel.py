@@ -1,40 +1,46 @@
-"""Guidance parallel: each half of the ranks computes one branch, and they trade the results."""
+"""CFG parallel: each half of a replica's ranks computes one guidance branch, and they exchange the predictions."""
 
-from typing import Any
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.path import AttentionPath
-from fastvideo_cli.denoise.hooks import Call, Proceed
-from fastvideo_cli.models.family import Family
+from fastvideo_cli.models.family import BRANCH_OF_CFG_RANK, Branches
 from fastvideo_cli.parallel.exchange import all_gather
+from fastvideo_cli.parallel.mesh import Group
+
+NEGATIVE = "negative_"  # the prefix of the unconditional branch's embeddings
 
 
 class CFGParallel:
-    """Wraps the transformer's call. The first half has the conditional branch."""
+    """The pipeline makes its usual calls on every rank. The first of a step computes both branches' predictions."""
 
-    def __init__(self, family: Family, path: AttentionPath) -> None:
-        self.axis, self.clock, self.batched = path.mesh.cfg, path.clock, family.batches_guidance
-        self.guided = False
-        self.unconditional: Tensor | None = None
+    def __init__(self, group: Group, branches: Branches) -> None:
+        self.group = group
+        self.branches = branches
+        self.own_branch = BRANCH_OF_CFG_RANK[group.rank]
+        self.predictions: Tensor | None = None  # this step's, by CFG rank
 
-    def begin_video(self, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Under a pipeline that makes two calls, the second half gets the negative prompt as its prompt."""
-        negative = {name.removeprefix("negative_"): x for name, x in embeddings.items() if name.startswith("negative_")}
-        self.guided = bool(negative)
-        return embeddings | negative if self.axis.rank and not self.batched else embeddings
+    def own_embeddings(self, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Where the first call lacks this rank's branch, the negative prompt takes the prompt's place."""
+        if self.own_branch in self.branches[0]:
+            return embeddings
+        negative = {name.removeprefix(NEGATIVE): x for name, x in embeddings.items() if name.startswith(NEGATIVE)}
+        return embeddings | negative
 
-    def __call__(self, proceed: Proceed, call: Call) -> tuple[Any]:
-        if not self.guided:
-            return proceed(call)
-        if self.batched:  # the batch of two has the unconditional sample first
-            own = slice(1, 2) if self.axis.rank == 0 else slice(0, 1)
-            half = {name: x[own] if isinstance(x, Tensor) and x.shape[:1] == (2,) else x for name, x in call.items()}
-            return (self._all_gather(proceed(half)[0]).flip(0),)
-        if self.clock.branch:
-            return (self.unconditional,)
-        conditional, self.unconditional = self._all_gather(proceed(call)[0]).chunk(2)
-        return (conditional,)
+    def predict(self, call_in_step: int, predict: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
+        samples = self.branches[call_in_step]
+        if call_in_step == 0:
+            own_args = [self._own_sample(value, samples) for value in args]
+            own_kwargs = {name: self._own_sample(value, samples) for name, value in kwargs.items()}
+            own_prediction = predict(*own_args, **own_kwargs)
+            self.predictions = all_gather(own_prediction, 0, [1, 1], self.group.process_group)
+        assert self.predictions is not None
+        by_branch = dict(zip(BRANCH_OF_CFG_RANK, self.predictions))
+        return torch.stack([by_branch[branch] for branch in samples])
 
-    def _all_gather(self, prediction: Tensor) -> Tensor:
-        return all_gather(prediction, 0, [1, 1], self.axis.process_group)
+    def _own_sample(self, value: object, samples: tuple[str, ...]) -> object:
+        """Of an argument that holds both branches as a batch."""
+        if len(samples) == 1 or not isinstance(value, Tensor) or value.shape[:1] != (len(samples),):
+            return value
+        return value.narrow(0, samples.index(self.own_branch), 1)

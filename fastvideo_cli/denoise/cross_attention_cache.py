@@ -1,13 +1,18 @@
-"""Cross-attention's keys and values, which depend only on the prompt."""
+"""Cross-attention's keys and values depend only on the prompt, so they are computed once per video."""
 
-import inspect
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastvideo_cli.attention.position import Clock
+from fastvideo_cli.attention.position import Position
+from fastvideo_cli.denoise.hooks import Call, after, before
 from fastvideo_cli.models.family import Family
+
+if TYPE_CHECKING:
+    from fastvideo_cli.denoise.generation import Generation
 
 
 class Precomputed(nn.Module):
@@ -23,44 +28,53 @@ class Precomputed(nn.Module):
         return self.output
 
 
+class Cached(NamedTuple):
+    expert: int
+    outputs: dict[Precomputed, Tensor]
+
+
 class CrossAttentionCache:
-    """Cross-attention's keys and values, computed once per video, guidance branch and expert."""
+    """One video's, by layer and guidance branch. If it is not enabled, each call computes them anew."""
 
-    def __init__(self, family: Family, clock: Clock) -> None:
-        self.family, self.clock = family, clock
-        self.enabled = False
-        self.kept: dict[tuple[int, int], tuple[nn.Module, dict[str, Tensor]]] = {}
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self._cached: dict[tuple[int, int], Cached] = {}
+        self._in_use: list[Precomputed] = []
 
-    def attach(self, transformer: nn.Module) -> None:
-        for layer, block in enumerate(self.family.blocks(transformer)):
-            if names := list(self.family.text_projections(block, torch.empty(0, 0))):
-                for name in names:
-                    setattr(block.attn2, name, Precomputed(getattr(block.attn2, name)))
-                self._wrap(layer, block)
+    def before_block(self, position: Position, inputs: dict[Precomputed, Tensor]) -> None:
+        slot = position.layer, position.branch
+        cached = self._cached.get(slot)
+        if cached is None or cached.expert != position.expert:
+            cached = Cached(position.expert, {module: module.layer(x) for module, x in inputs.items()})
+        if self.enabled:
+            self._cached[slot] = cached
+        self._in_use = list(cached.outputs)
+        for module, output in cached.outputs.items():
+            module.output = output
 
-    def _wrap(self, layer: int, block: Any) -> None:
-        # Inside `forward` the weights are whole and on the device, however they are sharded or offloaded.
-        inner, signature = block.forward, inspect.signature(type(block).forward)
+    def after_block(self) -> None:
+        while self._in_use:
+            self._in_use.pop().output = None
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            owner, outputs = self.kept.get((layer, self.clock.branch), (None, {}))
-            if owner is not block:
-                text = signature.bind(block, *args, **kwargs).arguments["encoder_hidden_states"]
-                inputs = self.family.text_projections(block, text)
-                outputs = {name: getattr(block.attn2, name).layer(x) for name, x in inputs.items()}
-                if self.enabled:
-                    self.kept[layer, self.clock.branch] = block, outputs
-            for name, output in outputs.items():
-                getattr(block.attn2, name).output = output
-            result = inner(*args, **kwargs)
-            for name in outputs:
-                getattr(block.attn2, name).output = None
-            return result
+    def clear(self) -> None:
+        self.after_block()  # an error may have come while a block ran
+        self._cached.clear()
 
-        block.forward = forward
 
-    def begin_video(self, text_length: int, dtype: torch.dtype, free_memory: int) -> None:
-        """Keys are kept only if they take a small share of the memory that is free."""
-        size = 2 * 2 * self.family.layers * text_length * self.family.heads * self.family.head_dim * dtype.itemsize
-        self.enabled = size < free_memory / 16
-        self.kept.clear()
+def cache_cross_attention(transformer: nn.Module, family: Family) -> None:
+    for block in family.blocks(transformer):
+        paths = list(family.text_projections(block, text=torch.empty(0, 0)))
+        for path in paths:
+            block.set_submodule(path, Precomputed(block.get_submodule(path)))
+        if paths:
+            before(block, _before_block)
+            after(block, lambda generation, *_: generation.cross_attention_cache.after_block())
+
+
+def _before_block(generation: Generation, block: nn.Module, call: Call) -> None:
+    inputs = {}
+    for path, x in generation.family.text_projections(block, call["encoder_hidden_states"]).items():
+        module = block.get_submodule(path)
+        assert isinstance(module, Precomputed)
+        inputs[module] = x
+    generation.cross_attention_cache.before_block(generation.position, inputs)

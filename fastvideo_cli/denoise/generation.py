@@ -1,99 +1,130 @@
-"""The accelerated transformers of one model, with every piece applied in the one order that works."""
+"""All the state of one video's denoising. Transformers, pipelines and the engine hold none."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import nn
 
-from fastvideo_cli.api.accelerate import follow_calls, new_path, route_attention, shard_tokens
-from fastvideo_cli.attention.stale_kv import kept_rows
+from fastvideo_cli.attention.path import AttentionConfig, AttentionPath
+from fastvideo_cli.attention.position import Position
+from fastvideo_cli.attention.schedule import Schedule
+from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.denoise.cfg_parallel import CFGParallel
-from fastvideo_cli.denoise.compiling import compile_blocks
 from fastvideo_cli.denoise.cross_attention_cache import CrossAttentionCache
-from fastvideo_cli.denoise.hooks import around
-from fastvideo_cli.denoise.offload import Offload
-from fastvideo_cli.denoise.schedulers import make_scheduler
+from fastvideo_cli.denoise.hooks import bind
+from fastvideo_cli.denoise.replay import Replay
 from fastvideo_cli.denoise.step_cache import StepCache
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.messages import InputError
+from fastvideo_cli.jobs.memory import cross_attention_bytes
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.outputs.journal import Journal, Replay
-from fastvideo_cli.parallel import devices
+from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.settings.schema import Acceleration
+from tile_attn.geometry import Triple
+
+CROSS_ATTENTION_SHARE = 1 / 16  # of the free memory: the most that the cross-attention cache may take
 
 
-class Denoiser:
+class Generation:
+    """Made for one video, and dropped after it. The pipeline's loop drives it: `running` around the loop,
+    `begin_call` and `end_call` around each call of a transformer, and `end_step` after each step."""
+
     def __init__(
-        self, transformers: list[Any], family: Family, settings: Settings, mesh: Mesh, offload: Offload
+        self, family: Family, settings: Acceleration, strategy: Strategy | None, backend: str, mesh: Mesh, seed: int = 0
     ) -> None:
-        path = self.path = new_path(None, family, mesh)
         self.family = family
-        self.offload = offload
-        self.prompt_keys = CrossAttentionCache(family, path.clock)
-        self.cache = StepCache(family, path)
-        self.halves = CFGParallel(family, path)
-        self.replay = Replay(path)
-        for transformer in transformers:  # from the inside out
-            route_attention(transformer, family, path)
-            shard_tokens(transformer, family, path)
-            if settings.compile:
-                compile_blocks(transformer, family, path)
-            self.prompt_keys.attach(transformer)
-            offload.attach(transformer, family)
-            self.cache.attach(transformer)
-            if settings.cfg_parallel:
-                around(transformer, self.halves)
-            around(transformer, self.replay)
-            follow_calls(transformer, family, path)
-
-    def run(
-        self,
-        pipe: Any,
-        job: Job,
-        embeddings: dict[str, Tensor],
-        backend: str,
-        free_memory: int,
-        journal: Journal | None = None,
-    ) -> Tensor:
-        """The latents, as the stock pipeline returns them."""
-        settings = job.settings
-        # Noise comes from the CPU, so that a seed means the same on any device.
-        generator = torch.Generator("cpu").manual_seed(settings.seed)
-        pipe.generator = generator  # LTX-Video's decoding goes on drawing from it
-        pipe.scheduler = make_scheduler(pipe.scheduler, self.family, settings, generator)
-        self.path.clock.pipe = pipe
-        self.path.configure(settings, job.strategy, backend, settings.seed)
-        self.prompt_keys.begin_video(settings.max_sequence_length, devices.DTYPES[settings.dtype], free_memory)
-        self.replay.begin_video(journal, settings)
-        self.cache.skipped = {}
-        arguments = self.family.arguments(pipe, settings) | self.halves.begin_video(embeddings) | job.images
-        try:
-            return pipe(**arguments, generator=generator, output_type="latent", return_dict=False)[0]
-        finally:
-            self.replay.end_video()
-            # Decoding needs the memory.
-            self.prompt_keys.kept.clear()
-            self.cache.computed.clear()
-            self.path.end_video()
-            vars(pipe.scheduler).clear()
-            self.offload.release()
-
-
-def stale_kv_bytes(job: Job, family: Family) -> int:
-    settings = job.settings
-    if settings.kv_exchange == "fresh" or family.linear_attention:
-        return 0
-    rows = kept_rows(job.schedule(family), settings.ring_degree, settings.sp_size // settings.ring_degree)
-    branches = 2 if settings.guided and not settings.cfg_parallel else 1
-    return rows * branches * 2 * family.head_dim * devices.DTYPES[settings.dtype].itemsize
-
-
-def check_stale_kv_fits(job: Job, family: Family, free_memory: int) -> None:
-    settings, size = job.settings, stale_kv_bytes(job, family)
-    if size > 0.9 * free_memory:
-        raise InputError(
-            f"--kv-exchange {settings.kv_exchange} would keep {size / 1e9:.1f} GB of keys on a rank, and "
-            f"{free_memory / 1e9:.1f} GB are free. Use --kv-exchange fresh, or sliding tiles with --warmup-steps "
-            "covering the dense steps."
+        self.attention_config = AttentionConfig(
+            settings, strategy, backend, mesh, family.layers, family.heads, family.linear_attention, seed
         )
+        self.position = Position(step=0, steps=0)
+        self.step_cache = StepCache(settings.cache_threshold) if settings.cache_threshold else None
+        self.cross_attention_cache = CrossAttentionCache(enabled=False)
+        self.on_step: Callable[[Position], None] = lambda finished: None  # what it raises ends the video
+        # Noise comes from the CPU, so that a seed means the same on any device.
+        self.generator = torch.Generator("cpu").manual_seed(seed)
+
+        # Only the engine has these.
+        self.grid: Triple | None = None
+        self.cfg_parallel: CFGParallel | None = None
+        self.journal: Replay | None = None
+
+        self.schedule: Schedule | None = None  # the windows that were used; it outlasts the loop, for the record
+        self._attention: AttentionPath | None = None
+        self._experts: list[nn.Module] = []
+        self._calls_in_step = 0
+        self._scheduler_steps: Callable[[], int] = lambda: 0
+
+    @classmethod
+    def for_job(
+        cls, job: Job, family: Family, backend: str, mesh: Mesh, free_memory: int, journal: Journal | None = None
+    ) -> "Generation":
+        settings = job.settings
+        generation = cls(family, settings, job.strategy, backend, mesh, settings.seed)
+        generation.grid = family.grid(settings)
+        fits = cross_attention_bytes(family, settings) < CROSS_ATTENTION_SHARE * free_memory
+        generation.cross_attention_cache = CrossAttentionCache(enabled=fits)
+        if settings.cfg_parallel and settings.guided:
+            generation.cfg_parallel = CFGParallel(mesh.cfg, family.branches(settings))
+        if journal:
+            generation.journal = Replay(journal, settings, mesh)
+        return generation
+
+    @property
+    def attention(self) -> AttentionPath:
+        assert self._attention is not None, "there is no attention before the first call, which shows the grid"
+        return self._attention
+
+    @contextmanager
+    def running(self, steps: int, scheduler_steps: Callable[[], int] | None = None) -> Iterator[None]:
+        """`scheduler_steps` counts the finished steps, for a loop that does not call `end_step` after every one."""
+        self.position = Position(step=0, steps=steps)
+        if scheduler_steps:
+            self._scheduler_steps = scheduler_steps
+        try:
+            with bind(self):
+                yield
+        finally:
+            self._close()
+
+    def begin_call(self, transformer: nn.Module, grid: Triple) -> None:
+        if self._scheduler_steps() > self.position.step:
+            self.end_step()
+        if transformer not in self._experts:
+            self._experts.append(transformer)
+        self.position = replace(self.position, branch=self._calls_in_step, expert=self._experts.index(transformer))
+        self._calls_in_step += 1
+        if self._attention is None or self._attention.grid != grid:
+            self._attention = AttentionPath(self.attention_config, grid, self.position.steps)
+            self.schedule = self._attention.schedule
+        self.attention.begin_call(self.position)
+
+    def begin_layer(self, layer: int) -> None:
+        self.position = replace(self.position, layer=layer)
+
+    def end_call(self) -> None:
+        self.attention.end_call()
+        if self.step_cache:
+            self.step_cache.end_call()
+
+    def end_step(self) -> None:
+        finished = self.position
+        if self._attention:
+            self._attention.end_step()  # first, since the journal stores the windows that it chooses
+        if self.journal:
+            self.journal.end_step(finished.step, self.attention.schedule)
+        self.position = Position(finished.step + 1, finished.steps, expert=finished.expert)
+        self._calls_in_step = 0
+        self.on_step(finished)
+
+    def _close(self) -> None:
+        """Free the tensors now. Decoding needs the memory, and after an error the traceback still holds this object."""
+        self._attention = None
+        self._scheduler_steps = lambda: 0
+        self.cfg_parallel = None
+        self.cross_attention_cache.clear()
+        if self.step_cache:
+            self.step_cache.clear()
+        if self.journal:
+            self.journal.close()

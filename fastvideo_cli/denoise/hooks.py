@@ -1,63 +1,72 @@
-"""Ways to change a stock module from outside, on the instance."""
+"""Edit a stock module's arguments or output from outside, while a `Generation` runs.
+
+Hooks hold no state. They find the video's through a context variable, so pipelines can share a transformer, in any
+threads, and a deep copy of it works as it is. With no `Generation` bound, they do nothing.
+"""
+
+from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fastvideo_cli.attention.path import AttentionPath
+if TYPE_CHECKING:
+    from fastvideo_cli.denoise.generation import Generation
 
-Call = dict[str, Any]  # a call's arguments, by name
-Proceed = Callable[[Call], Any]
+Call = dict[str, Any]  # the arguments of one call of `forward`, by name
 
-
-def _signature(module: nn.Module) -> inspect.Signature:
-    return inspect.signature(type(module).forward.__get__(module))
+_bound: ContextVar[Generation | None] = ContextVar("the video that this thread is denoising", default=None)
 
 
-def before(module: nn.Module, change: Callable[[Call], None]) -> None:
-    """Let `change` edit the arguments of each call."""
-    signature = _signature(module)
+@contextmanager
+def bind(generation: Generation) -> Iterator[None]:
+    token = _bound.set(generation)
+    try:
+        yield
+    finally:
+        _bound.reset(token)
 
-    def hook(_: nn.Module, args: tuple, kwargs: Call) -> tuple[tuple, Call]:
-        bound = signature.bind(*args, **kwargs)
-        change(bound.arguments)
-        return bound.args, bound.kwargs
+
+def bound_generation() -> Generation | None:
+    return _bound.get()
+
+
+def running_generation() -> Generation:
+    """For code that is reached only while one is bound."""
+    generation = _bound.get()
+    assert generation is not None, "this must run inside a pipeline's denoising loop"
+    return generation
+
+
+def before(module: nn.Module, edit: Callable[[Generation, nn.Module, Call], None]) -> None:
+    """`edit` may change the call in place. It gets the module, and must hold none, since deep copies share it."""
+    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+    names = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+    def hook(called: nn.Module, args: tuple, kwargs: Call) -> tuple[tuple, Call] | None:
+        generation = _bound.get()
+        if generation is None:
+            return None
+        positional = names[: len(args)]
+        call = dict(zip(positional, args)) | kwargs
+        edit(generation, called, call)
+        # Keywords stay keywords, since diffusers looks for a LoRA's scale among those.
+        edited_args = [call.pop(name) for name in positional]
+        return (*edited_args, *args[len(positional) :]), call
 
     module.register_forward_pre_hook(torch.compiler.disable(hook), with_kwargs=True)
 
 
-def after(module: nn.Module, change: Callable[[Any], Any]) -> None:
-    module.register_forward_hook(torch.compiler.disable(lambda _module, _args, output: change(output)))
+def after(module: nn.Module, edit: Callable[[Generation, nn.Module, Any], object]) -> None:
+    """What `edit` returns replaces the output, unless it is None."""
 
+    def hook(called: nn.Module, _args: tuple, output: object) -> object:
+        generation = _bound.get()
+        return None if generation is None else edit(generation, called, output)
 
-def around(module: nn.Module, wrapper: Callable[[Proceed, Call], Any]) -> None:
-    """Let `wrapper` make each call, or answer in its place. A later wrapper is outside an earlier one.
-
-    It wraps the call and not `forward`. Offloading rewrites `forward` as it goes, dropping any wrapper there,
-    and a call that is answered here neither loads nor gathers weights.
-    """
-    signature, inner = _signature(module), module._call_impl
-
-    def proceed(call: Call) -> Any:
-        bound = inspect.BoundArguments(signature, call)  # type: ignore[arg-type]
-        return inner(*bound.args, **bound.kwargs)
-
-    module._call_impl = lambda *args, **kwargs: wrapper(proceed, signature.bind(*args, **kwargs).arguments)  # type: ignore[method-assign]
-
-
-def shard_rope(rope: nn.Module, path: AttentionPath, dim: int) -> None:
-    after(rope, lambda tables: tuple(path.tokens.shard(table, dim) for table in tables))
-
-
-def shard_timesteps(transformer: nn.Module, path: AttentionPath) -> None:
-    """With a first image, some models give each token its own timestep."""
-
-    def shard(call: Call) -> None:
-        timestep: Tensor = call["timestep"]
-        if timestep.ndim == 2 and timestep.shape[1] > 1:
-            call["timestep"] = path.tokens.shard(timestep)
-
-    before(transformer, shard)
+    module.register_forward_hook(torch.compiler.disable(hook))

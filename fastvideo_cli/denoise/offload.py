@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import nn
 
-from fastvideo_cli.denoise.hooks import Call, Proceed, around
+from fastvideo_cli.denoise.hooks import after, before
 from fastvideo_cli.denoise.host_weights import FlatWeights, HostWeights, weights_of
 from fastvideo_cli.denoise.prefetch import Prefetcher
 from fastvideo_cli.jobs.memory import USABLE, Footprint, host_weight_bytes
@@ -35,8 +34,23 @@ def choose_offload(settings: Settings, size: Footprint, free: int) -> str:
     return "model" if mode == "block" and settings.shard_weights else mode
 
 
+def _choose_mode(settings: Settings, size: Footprint, device: torch.device, free: int) -> str:
+    if settings.offload != "auto":
+        if device == CPU and settings.offload != "none":
+            notice(f"--offload {settings.offload} saves no memory on a CPU.")
+        return settings.offload
+    if device == CPU:
+        return "none"
+    mode = choose_offload(settings, size, free)
+    notice(
+        f"Using --offload {mode}, for {size.weights / 1e9:.1f} GB of weights and {free / 1e9:.1f} GB free: "
+        f"{WHAT_MOVES[mode]}."
+    )
+    return mode
+
+
 class Offload:
-    """Where each part is stored, and which one is resident. On a CPU, nothing has anywhere to move."""
+    """Where each component is stored, and which one is resident. On a CPU, nothing has anywhere to move."""
 
     def __init__(self, mode: str, settings: Settings, device: torch.device, world: Group = ALONE) -> None:
         self.mode = mode
@@ -51,30 +65,26 @@ class Offload:
         self.prefetcher: Prefetcher | None = None
 
     @classmethod
-    def announce(cls, settings: Settings, size: Footprint, mesh: Mesh, free: int) -> "Offload":
-        """Choose, and say so. Every rank of every replica calls this, and `finish_loading` after it."""
-        on_cpu = mesh.device.type == "cpu"
-        host = devices.host_memory()
-        mode = "none" if on_cpu and settings.offload == "auto" else choose_offload(settings, size, free)
-        if on_cpu and mode != "none":
-            notice(f"--offload {mode} saves no memory on a CPU.")
-        elif not on_cpu and settings.offload == "auto":
+    def choose(cls, settings: Settings, size: Footprint, mesh: Mesh, free: int) -> "Offload":
+        """It says what it chose. Every rank of every replica calls this, and `finish_loading` after it."""
+        host_free = devices.host_memory()
+        mode = _choose_mode(settings, size, mesh.device, free)
+        offload = cls(mode, settings, mesh.device, mesh.world)
+
+        sharers = len(offload.host_memory.ranks)
+        host_needed = host_weight_bytes(size, settings, mode, local_ranks(settings.num_gpus), sharers)
+        if host_needed > host_free:
             notice(
-                f"Using --offload {mode}, for {size.weights / 1e9:.1f} GB of weights and {free / 1e9:.1f} GB free: "
-                f"{WHAT_MOVES[mode]}."
+                f"The host has {host_free / 1e9:.1f} GB of memory free, and the weights need {host_needed / 1e9:.1f} "
+                "GB there. Expect swapping or a kill; --weight-dtype fp8 or a GGUF file would need less."
             )
-        self = cls(mode, settings, mesh.device, mesh.world)
-        need = host_weight_bytes(size, settings, mode, local_ranks(settings.num_gpus), len(self.host_memory.ranks))
-        if need > host:
-            notice(
-                f"The host has {host / 1e9:.1f} GB of memory free, and the weights need {need / 1e9:.1f} GB there. "
-                "Expect swapping or a kill; --weight-dtype fp8 or a GGUF file would need less."
-            )
-        self.reserved = size.activations + (max(size.experts) if mode == "model" and not settings.shard_weights else 0)
-        if mode != "none" and not on_cpu and size.encoders + size.vae > USABLE * free:
+        offload.reserved = size.activations
+        if mode == "model" and not settings.shard_weights:
+            offload.reserved += max(size.experts)
+        if mode != "none" and mesh.device != CPU and size.encoders + size.vae > USABLE * free:
             notice("The encoders do not fit on the GPU, so they run on the CPU.")
-            self.encoder_device = CPU
-        return self
+            offload.encoder_device = CPU
+        return offload
 
     def store(self, block: nn.Module) -> None:
         """Move a block that has just been built to the host."""
@@ -95,16 +105,17 @@ class Offload:
             blocks = family.blocks(transformer)
             # The last block is followed by the first one of the next call.
             for block, next_block in zip(blocks, blocks[1:] + blocks[:1]):
-                around(block, partial(_run_block, self.prefetcher, self.blocks[block], self.blocks[next_block]))
+                _prefetch(self.prefetcher, block, self.blocks[block], self.blocks[next_block])
                 prefetched.update(self.blocks[block].weights)
         others = HostWeights(weight for weight in weights_of(transformer) if weight not in prefetched)
-        around(transformer, partial(self._run_transformer, others))
+        before(transformer, lambda *_: self._onload(others))
 
     @contextmanager
     def using(self, *encoders: nn.Module | None) -> Iterator[None]:
         try:
             if self.encoder_storage_device != self.encoder_device:
-                self._onload(HostWeights(weights_of(nn.ModuleList(filter(None, encoders)))))
+                present = nn.ModuleList(encoder for encoder in encoders if encoder is not None)
+                self._onload(HostWeights(weights_of(present)))
             yield
         finally:
             self.release()
@@ -117,19 +128,14 @@ class Offload:
         if self.prefetcher:
             self.prefetcher.release()
 
-    def _run_transformer(self, weights: HostWeights, proceed: Proceed, call: Call) -> object:
-        if weights is not self.resident:
-            self._onload(weights)
-        return proceed(call)
-
     def _onload(self, weights: HostWeights) -> None:
-        self.release()  # first, so that two parts never share the device
+        if weights is self.resident:
+            return
+        self.release()  # first, so that two components never share the device
         self.resident = weights  # before the copy, so that `release` undoes one that runs out of memory
         weights.onload(self.device)
 
 
-def _run_block(
-    prefetcher: Prefetcher, block: FlatWeights, next_block: FlatWeights, proceed: Proceed, call: Call
-) -> object:
-    with prefetcher.onloaded(block, next_block):
-        return proceed(call)
+def _prefetch(prefetcher: Prefetcher, block: nn.Module, weights: FlatWeights, next_weights: FlatWeights) -> None:
+    before(block, lambda *_: prefetcher.onload(weights, next_weights))
+    after(block, lambda *_: prefetcher.offload())

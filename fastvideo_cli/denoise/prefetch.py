@@ -1,7 +1,5 @@
 """`--offload block`: while one block computes, the next one's weights arrive."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -30,27 +28,30 @@ class Prefetcher:
         with torch.inference_mode(False):
             self.uploader = Uploader(device)
         self.slots: list[Slot] = []
+        self.resident: FlatWeights | None = None  # the block whose weights point at a slot
 
-    @contextmanager
-    def onloaded(self, block: FlatWeights, next_block: FlatWeights) -> Iterator[None]:
+    def onload(self, block: FlatWeights, next_block: FlatWeights) -> None:
         """`next_block` is a guess. If the step cache skips it, it keeps its slot until it runs."""
         if not self.slots:
             self.slots = [self._new_slot(), self._new_slot()]
-        slot, spare = self.slots
-        if spare.block is block:
-            slot, spare = spare, slot
+        slot, next_slot = self.slots
+        if next_slot.block is block:
+            slot, next_slot = next_slot, slot
         self._fetch(block, slot)
-        self._fetch(next_block, spare)
+        self._fetch(next_block, next_slot)
         assert slot.upload
         self.uploader.wait(slot.upload)
-        try:
-            block.point_at(block.views(slot.buffer))
-            yield
-        finally:
-            block.offload()
+        self.resident = block
+        block.point_at(block.views(slot.buffer))
+
+    def offload(self) -> None:
+        if self.resident:
+            self.resident.offload()
+            self.resident = None
 
     def release(self) -> None:
         """Give the slots' memory back."""
+        self.offload()  # an error may have come while a block ran
         if self.slots:
             self.uploader.synchronize()
             self.slots = []

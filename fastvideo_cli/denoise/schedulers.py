@@ -1,8 +1,10 @@
 """The scheduler of one video."""
 
+from __future__ import annotations
+
 import inspect
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,49 +13,66 @@ from fastvideo_cli.jobs.resolve import shift_key
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.schema import Settings
 
+if TYPE_CHECKING:
+    from diffusers import SchedulerMixin
+
 # So that nothing bends the noise levels that `--timesteps` names.
-UNSHIFTED = {"shift": 1.0, "flow_shift": 1.0, "use_dynamic_shifting": False, "shift_terminal": None}
-UNSHIFTED |= dict.fromkeys(("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas"), False)
+UNSHIFTED = {
+    "shift": 1.0,
+    "flow_shift": 1.0,
+    "shift_terminal": None,
+    "use_dynamic_shifting": False,
+    "use_karras_sigmas": False,
+    "use_exponential_sigmas": False,
+    "use_beta_sigmas": False,
+}
 
 
-def make_scheduler(stock: Any, family: Family, settings: Settings, generator: torch.Generator) -> Any:
-    from diffusers import CogVideoXDPMScheduler, FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
-
-    kind, options = type(stock), dict[str, Any]()
-    if settings.scheduler == "unipc":
-        kind, options = UniPCMultistepScheduler, {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
-    elif settings.scheduler == "dpm":
-        kind, options = CogVideoXDPMScheduler, {"timestep_spacing": "trailing"}
-    elif settings.scheduler:
-        # DMD predicts the clean latents at each step, and adds fresh noise for the next.
-        kind, options = FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": settings.scheduler == "dmd"}
+def make_scheduler(
+    stock: SchedulerMixin, family: Family, settings: Settings, generator: torch.Generator
+) -> SchedulerMixin:
+    """A new one, from the config of the checkpoint's own."""
+    kind, options = _named_scheduler(settings.scheduler) if settings.scheduler else (type(stock), {})
     if settings.timesteps:
         options |= UNSHIFTED
+        kind = _with_fixed_timesteps(kind, settings.timesteps)
     elif shift_key(family):
         options |= {"shift": settings.flow_shift, "flow_shift": settings.flow_shift}
+    if "generator" in inspect.signature(kind.step).parameters:
+        kind = _with_seeded_steps(kind, generator)
     known = inspect.signature(kind).parameters
-    scheduler = kind.from_config(stock.config, **{name: value for name, value in options.items() if name in known})
-    if settings.timesteps:
-        _fix_timesteps(scheduler, settings.timesteps)
-    if "generator" in inspect.signature(scheduler.step).parameters:
-        _seed_steps(scheduler, generator)
-    return scheduler
+    return kind.from_config(stock.config, **{name: value for name, value in options.items() if name in known})
 
 
-def _fix_timesteps(scheduler: Any, timesteps: tuple[float, ...]) -> None:
+def _named_scheduler(name: str) -> tuple[type[SchedulerMixin], dict[str, object]]:
+    from diffusers import CogVideoXDPMScheduler, FlowMatchEulerDiscreteScheduler, UniPCMultistepScheduler
+
+    if name == "unipc":
+        return UniPCMultistepScheduler, {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+    if name == "dpm":
+        return CogVideoXDPMScheduler, {"timestep_spacing": "trailing"}
+    # DMD predicts the clean latents at each step, and adds fresh noise for the next.
+    return FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": name == "dmd"}
+
+
+def _with_fixed_timesteps(kind: type[SchedulerMixin], timesteps: tuple[float, ...]) -> type[SchedulerMixin]:
     """Most pipelines take no timesteps, and UniPC would round them down."""
-    stock = scheduler.set_timesteps
 
-    @wraps(stock)
-    def set_timesteps(*_: Any, device: torch.device, **__: Any) -> None:
+    class FixedTimesteps(kind):  # type: ignore[valid-type, misc]
+        @wraps(kind.set_timesteps)  # pipelines read the signature
+        def set_timesteps(self, *_: object, device: torch.device, **__: object) -> None:
+            super().set_timesteps(sigmas=np.array(timesteps) / self.config.num_train_timesteps, device=device)
+            self.timesteps = torch.tensor(timesteps).to(device)
 
-        stock(sigmas=np.array(timesteps) / scheduler.config.num_train_timesteps, device=device)
-        scheduler.timesteps = torch.tensor(timesteps).to(device)
-
-    scheduler.set_timesteps = set_timesteps
+    return FixedTimesteps
 
 
-def _seed_steps(scheduler: Any, generator: torch.Generator) -> None:
+def _with_seeded_steps(kind: type[SchedulerMixin], generator: torch.Generator) -> type[SchedulerMixin]:
     """Most pipelines leave a step's noise to the global generator, which differs between ranks and runs."""
-    stock = scheduler.step
-    scheduler.step = wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs | {"generator": generator}))
+
+    class SeededSteps(kind):  # type: ignore[valid-type, misc]
+        @wraps(kind.step)
+        def step(self, *args: object, **kwargs: object) -> object:
+            return super().step(*args, **kwargs | {"generator": generator})
+
+    return SeededSteps

@@ -1,88 +1,147 @@
-"""`--cache-threshold`: while the first block's residual hardly changes, reuse what the other blocks added."""
+"""`--cache-threshold`, a first-block cache (FBCache): while the first block's residual hardly changes, reuse what the
+other blocks added at the last step that computed them."""
 
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastvideo_cli.attention.path import AttentionPath
-from fastvideo_cli.denoise.hooks import Call, Proceed, after, around, before
+from fastvideo_cli.attention.position import Position
+from fastvideo_cli.denoise.hooks import Call, after, before, bound_generation
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.exchange import all_sum
 
+if TYPE_CHECKING:
+    from fastvideo_cli.denoise.generation import Generation
+
+
+class Residuals(NamedTuple):
+    """Of this rank's tokens, at the last step that computed each sample."""
+
+    first: Tensor  # what the first block added
+    rest: Tensor  # what all the others did
+
+
+class FirstBlock(NamedTuple):
+    """What this call's first block gave."""
+
+    output: Tensor
+    residual: Tensor
+    reusing: list[int]  # the samples whose residual has hardly changed
+
+
+class Skip(NamedTuple):
+    step: int
+    branch: int
+    sample: int
+
 
 @dataclass
-class Computed:
-    """This rank's tokens at a branch's last computed step."""
-
-    first: Tensor  # the first block's residual
-    rest: Tensor  # that of all the others
-
-
 class StepCache:
-    """Each sample of a batch decides for itself, as it would on its own guidance half. Blocks are skipped when
-    all samples agree."""
+    """Each sample of a batch decides for itself, as it would under CFG parallel. Blocks are skipped when all agree."""
 
-    def __init__(self, family: Family, path: AttentionPath) -> None:
-        self.family, self.path = family, path
-        self.computed: dict[int, Computed] = {}  # by branch
-        self.skipped: dict[str, list[int]] = {}  # the steps, by the branch's name
-        self.reuse: list[bool] = []  # for each sample of this call
-        self._pending: list[Tensor] = []
+    threshold: float
+    skips: list[Skip] = field(default_factory=list)
+    skipping: bool = False  # the other blocks of this call
+    _cached: dict[int, Residuals] = field(default_factory=dict)  # by branch
+    _expert: int = 0
+    _input: Tensor | None = None
+    _first: FirstBlock | None = None
 
-    def attach(self, transformer: Any) -> None:
-        first, *rest = self.family.blocks(transformer)
-        before(first, self._before_first)
-        after(first, self._after_first)
-        for block in rest:
-            around(block, partial(self._other_block, block is rest[-1]))
+    def before_first_block(self, position: Position, hidden: Tensor) -> None:
+        if position.expert != self._expert:
+            self._expert = position.expert
+            self._cached.clear()
+        self._input = hidden
 
-    def _before_first(self, call: Call) -> None:
-        clock = self.path.clock
-        if clock.branch == 0 and clock.step == clock.expert_since:
-            self.computed = {}
-            self.skipped = self.skipped if clock.step else {}
-        self.reuse, self._pending = [], [call["hidden_states"]] if self.path.settings.cache_threshold else []
-
-    def _after_first(self, output: Any) -> None:
-        if not self._pending:
-            return
-        path, hidden = self.path, output[0] if self.family.joint_attention else output
-        residual = hidden - self._pending[0]
-        self._pending, self.reuse = [residual, hidden], [False] * len(hidden)
-        last = self.computed.get(path.clock.branch)
-        if last is None or path.chooser.is_due():  # measuring windows needs every layer
-            return
-        pair = (residual - last.first, last.first)
-        sums = torch.stack([x[:, : path.tokens.size].abs().sum((1, 2), dtype=torch.float32) for x in pair])
-        change, size = all_sum(sums, path.mesh.sequence.process_group)
-        self.reuse = (change < path.settings.cache_threshold * size).tolist()
-        for sample in (sample for sample, reuse in enumerate(self.reuse) if reuse):
-            negative = (
-                path.clock.branch or path.mesh.cfg.rank or sample < len(self.reuse) // 2 * self.family.batches_guidance
-            )
-            self.skipped.setdefault("unconditional" if negative else "conditional", []).append(path.clock.step)
-
-    def _other_block(self, is_last: bool, proceed: Proceed, call: Call) -> Any:
-        if not self.reuse:
-            return proceed(call)
-        joint = self.family.joint_attention
-        if all(self.reuse):
-            hidden, text = call["hidden_states"], call["encoder_hidden_states"]
+    def after_first_block(self, position: Position, attention: AttentionPath, hidden: Tensor) -> None:
+        """If all samples reuse, this makes `hidden` the last block's output, in place."""
+        assert self._input is not None
+        residual = hidden - self._input
+        self._input = None
+        reusing = self._unchanged_samples(position, attention, residual)
+        self.skips += [Skip(position.step, position.branch, sample) for sample in reusing]
+        self.skipping = len(reusing) == len(hidden)
+        if self.skipping:
+            hidden += self._cached[position.branch].rest
         else:
-            hidden, text = proceed(call) if joint else (proceed(call), None)
-        if is_last:
-            hidden = self._settle(hidden)
-        return (hidden, text) if joint else hidden
+            self._first = FirstBlock(hidden, residual, reusing)
 
-    def _settle(self, hidden: Tensor) -> Tensor:
-        (residual, after_first), self._pending = self._pending, []
-        branch, now = self.path.clock.branch, Computed(residual, hidden - after_first)
-        for sample in (sample for sample, reuse in enumerate(self.reuse) if reuse):
-            last = self.computed[branch]
-            now.first[sample], now.rest[sample] = last.first[sample], last.rest[sample]
-            hidden[sample] = after_first[sample] + last.rest[sample]
-        self.computed[branch] = now
-        return hidden
+    def after_last_block(self, position: Position, hidden: Tensor) -> None:
+        """Samples that reuse get their cached result in place, although another one made the blocks run."""
+        assert self._first is not None
+        first, self._first = self._first, None
+        new = Residuals(first.residual, hidden - first.output)
+        for sample in first.reusing:
+            cached = self._cached[position.branch]
+            new.first[sample] = cached.first[sample]
+            new.rest[sample] = cached.rest[sample]
+            hidden[sample] = first.output[sample] + cached.rest[sample]
+        self._cached[position.branch] = new
+
+    def end_call(self) -> None:
+        self.skipping = False
+
+    def clear(self) -> None:
+        self._cached.clear()
+        self._input = self._first = None
+
+    def _unchanged_samples(self, position: Position, attention: AttentionPath, residual: Tensor) -> list[int]:
+        cached = self._cached.get(position.branch)
+        if cached is None or attention.chooser.measures(position.step):  # measuring windows needs every layer
+            return []
+        tokens = attention.tokens
+
+        def l1_norms(x: Tensor) -> Tensor:
+            return x[:, : tokens.size].abs().sum((1, 2), dtype=torch.float32)
+
+        own_norms = torch.stack([l1_norms(residual - cached.first), l1_norms(cached.first)])
+        change, size = all_sum(own_norms, tokens.group.process_group)
+        is_unchanged = (change < self.threshold * size).tolist()
+        return [sample for sample, unchanged in enumerate(is_unchanged) if unchanged]
+
+
+class SkippableBlocks(nn.ModuleList):
+    """A transformer's loop over it ends early once the step cache is skipping. The weights keep their names."""
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        generation = bound_generation()
+        cache = generation.step_cache if generation else None
+        for block in super().__iter__():
+            if cache and cache.skipping:
+                return
+            yield block
+
+
+def add_step_cache(transformer: nn.Module, family: Family) -> None:
+    for name in family.block_lists:
+        setattr(transformer, name, SkippableBlocks(getattr(transformer, name)))
+    blocks = family.blocks(transformer)
+    before(blocks[0], _before_first_block)
+    after(blocks[0], _after_first_block)
+    after(blocks[-1], _after_last_block)
+
+
+def has_step_cache(transformer: nn.Module, family: Family) -> bool:
+    return all(isinstance(getattr(transformer, name), SkippableBlocks) for name in family.block_lists)
+
+
+def _before_first_block(generation: Generation, _block: nn.Module, call: Call) -> None:
+    if generation.step_cache:
+        generation.step_cache.before_first_block(generation.position, call["hidden_states"])
+
+
+def _after_first_block(generation: Generation, _block: nn.Module, output: Tensor | tuple[Tensor, ...]) -> None:
+    if generation.step_cache:
+        hidden = generation.family.video_tokens(output)
+        generation.step_cache.after_first_block(generation.position, generation.attention, hidden)
+
+
+def _after_last_block(generation: Generation, _block: nn.Module, output: Tensor | tuple[Tensor, ...]) -> None:
+    if generation.step_cache:
+        generation.step_cache.after_last_block(generation.position, generation.family.video_tokens(output))

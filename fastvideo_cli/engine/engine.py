@@ -1,24 +1,32 @@
 """A loaded model on its ranks, and the path of one video through it."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.strategy import to_ours
-from fastvideo_cli.denoise.generation import Denoiser, check_stale_kv_fits
+from fastvideo_cli.denoise.accelerate import accelerate
+from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.offload import Offload
-from fastvideo_cli.engine.components import assemble, encode_images_once, encode_prompts, load_components
-from fastvideo_cli.engine.decode import decode, first_split
-from fastvideo_cli.engine.prompts import check_prompts
+from fastvideo_cli.denoise.sampler import Latents, PipelineSampler, Sampler
+from fastvideo_cli.engine.components import load_components, new_pipeline
+from fastvideo_cli.engine.decode import decode
+from fastvideo_cli.engine.events import Emit, Event, Started, Step, notices_as_events
+from fastvideo_cli.engine.image_encoders import image_encoders_on_rank0
+from fastvideo_cli.engine.prompts import encode_prompts
 from fastvideo_cli.engine.record import Stages, make_record
 from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import footprint
+from fastvideo_cli.jobs.memory import check_stale_kv_fits, footprint
 from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.messages import Cancelled
 from fastvideo_cli.outputs.files import atomic, save_latents, write_bytes
 from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.outputs.record import Record, record_path, to_json
@@ -28,77 +36,134 @@ from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
+IsCancelled = Callable[[int], bool]  # by the job's id
+
+
+def never_cancelled(job_id: int) -> bool:
+    return False
+
+
+class Result(NamedTuple):
+    video: Path
+    record: Record | None  # None if the video was there already
+
 
 class Engine:
     """Every rank of a replica makes the same calls. Its first rank encodes the prompt and writes the files."""
 
     def __init__(self, model: Model, mesh: Mesh) -> None:
-        family, settings = model.family, model.settings
-        self.family, self.mesh, self.stages = family, mesh, Stages(mesh.device)
-        with self.stages("load"):
+        self.model = model
+        self.family = model.family
+        self.mesh = mesh
+        settings = model.settings
+        stages = Stages(mesh.device)
+        with stages("load"):
             weight_specs = model.weight_specs()
-            size = footprint(family, settings, model.files)
-            self.offload = Offload.announce(settings, size, mesh, self._free_memory())
-            self.components = load_components(model.checkpoint, family, settings, weight_specs, mesh, self.offload)
+            size = footprint(self.family, settings, model.files)
+            self.offload = Offload.choose(settings, size, mesh, self._free_memory())
+            self.components = load_components(model, weight_specs, mesh, self.offload)
             self.offload.finish_loading()
-            self.denoiser = Denoiser(
-                [self.components[name] for name in weight_specs], family, settings, mesh, self.offload
-            )
+            self.experts = {
+                name: accelerate(self.components[name], self.family, settings, self.offload) for name in weight_specs
+            }
+        self._unreported_stages = stages.measured  # loading goes into the first video's record
 
     @torch.no_grad()
-    def make(self, job: Job) -> tuple[Path, Record | None]:
-        """The video's path, and its record unless it was there already."""
+    def run(self, job: Job, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Result:
+        """Make the job's video, unless it is there already.
+
+        The replica's first rank emits `Started` and each `Step`, and asks `is_cancelled` after each. If that says yes,
+        all ranks raise `Cancelled`. What either callback raises is raised on all ranks too.
+        """
         ranks = self.mesh.replica
-        backend = backend_for(job, self.family, self.mesh.device)
-        check_stale_kv_fits(job, self.family, self._free_memory(self.offload.reserved))
-        with ExitStack() as held:
+
+        def report(event: Event) -> None:
+            def emit_and_ask() -> bool:
+                emit(event)
+                return is_cancelled(job.id)
+
+            if self.mesh.steps.run_on_rank0(emit_and_ask):
+                raise Cancelled("The job was cancelled.")
+
+        with notices_as_events(job.id, emit), ExitStack() as held:
+            backend = backend_for(job, self.family, self.mesh.device)
+            free_memory = self._free_memory(self.offload.reserved)
+            check_stale_kv_fits(job, self.family, free_memory)
             video, finished = ranks.run_on_rank0(lambda: held.enter_context(claim(job.settings, job.key)))
             if finished:
-                return video, None
-            with traced(job.settings.trace, job.key, ranks):
-                frames, tiles = self._frames(job, backend, Journal(workspace(video), job.key))
-            record = make_record(job, self.denoiser, self.mesh, self.stages, self.offload.mode, tiles)
-            return video, ranks.run_on_rank0(lambda: self._write(video, frames, job.settings, record))
+                return Result(video, record=None)
 
-    def _frames(self, job: Job, backend: str, journal: Journal) -> tuple[Tensor | None, int]:
-        settings, family, mesh = job.settings, self.family, self.mesh
-        pipe = assemble(self.components, family, bool(job.images))
-        encode_images_once(pipe, mesh, self.offload)
-        with self.stages("encode"):
-            embeddings = mesh.replica.run_on_rank0(lambda: self._encode(pipe, settings), mesh.device)
-        with self.stages("denoise"):
-            latents = self.denoiser.run(
-                pipe, job, embeddings, backend, self._free_memory(self.offload.reserved), journal
-            )
-        mesh.replica.run_on_rank0(lambda: self._save_extras(job, latents))
-        with self.stages("decode"):
-            latents = family.vae_input(pipe, latents, settings)
-            return decode(first_split(pipe.vae, latents, family, mesh.replica.size, self._free_memory()), mesh)
+            report(Started(job.id, job.settings.num_inference_steps))
+            journal = Journal(workspace(video), job.key)
+            generation = Generation.for_job(job, self.family, backend, self.mesh, free_memory, journal)
+            generation.on_step = lambda position: report(Step(job.id, position.step, position.steps))
+            return Result(video, self._make(job, generation, video))
 
-    def _free_memory(self, reserved: int = 0) -> int:
-        """The least on any rank, so that all decide alike."""
-        return max(0, min(self.mesh.replica.all_gather_object(devices.free_memory(self.mesh.device))) - reserved)
+    def _make(self, job: Job, generation: Generation, video: Path) -> Record:
+        ranks = self.mesh.replica
+        stages = Stages(self.mesh.device, self._unreported_stages)
+        with traced(job.settings.trace, job.key, ranks):
+            latents = self.denoise(job, generation, stages)
+            ranks.run_on_rank0(lambda: _save_extras(job, generation, latents))
+            with stages("decode"):
+                frames, tiles = self.decode(latents, job.settings, generation.generator)
+        record = make_record(job, generation, self.mesh, stages, self.offload.mode, tiles)
+        self._unreported_stages = {}
+        return ranks.run_on_rank0(lambda: self._write(video, frames, job.settings, record))
 
-    def _encode(self, pipe: Any, settings: Settings) -> dict[str, Tensor]:
-        check_prompts(pipe.tokenizer, settings)
+    def denoise(self, job: Job, generation: Generation, stages: Stages) -> Latents:
+        components = self.components | self.experts
+        if job.images:
+            components |= image_encoders_on_rank0(self.components, self.mesh, self.offload)
+        pipe = new_pipeline(components, self.family, with_image=bool(job.images))
+        with stages("encode"):
+            embeddings = self.mesh.replica.run_on_rank0(lambda: self._encode(pipe, job.settings), self.mesh.device)
+        sampler: Sampler = PipelineSampler(pipe, embeddings)
+        try:
+            with stages("denoise"):
+                (latents,) = sampler(job, generation)
+        finally:
+            self.offload.release()
+        return latents
+
+    def decode(self, latents: Latents, settings: Settings, generator: torch.Generator) -> tuple[Tensor | None, int]:
+        """The frames, on the replica's first rank, and the number of pieces that they were decoded in."""
+        vae = self.components["vae"]
+        vae_input = self.family.vae_input(vae, latents.video, settings, generator)
+        split = self.family.decoder(vae, vae_input, settings, self.mesh.replica.size, self._free_memory())
+        return decode(split, self.mesh)
+
+    def _encode(self, pipe: DiffusionPipeline, settings: Settings) -> dict[str, Tensor]:
         with self.offload.using(self.components["text_encoder"], self.components.get("text_encoder_2")):
             embeddings = encode_prompts(pipe, self.family, settings, self.offload.encoder_device)
         return {name: tensor.to(self.mesh.device) for name, tensor in embeddings.items()}
 
-    def _save_extras(self, job: Job, latents: Tensor) -> None:
-        if path := job.settings.save_latents:
-            save_latents(path, latents, job.key)
-        if path := job.settings.save_strategy:
-            write_bytes(path, to_ours(self.denoiser.path.schedule.as_strategy(), job.key).encode())
-
     def _write(self, video: Path, frames: Tensor | None, settings: Settings, record: Record) -> Record:
         assert frames is not None
+        stages = Stages(self.mesh.device)
+        scratch = workspace(video)
         # The record lands first, so that no video stands without one.
-        with atomic(video, workspace(video)) as partial_video, atomic(record_path(video), workspace(video)) as partial:
-            with self.stages("write"):
-                # CogVideoX's VAE repeats the first frame when it is given an even number of latent ones.
+        with atomic(video, scratch) as partial_video, atomic(record_path(video), scratch) as partial_record:
+            with stages("write"):
+                # A VAE may put frames in front: CogVideoX's does, for an even number of latent ones.
                 write_mp4(partial_video, frames[-settings.num_frames :], settings.fps, settings.crf)
-            record["stages"]["write"] = self.stages.measured.pop("write")
+            record["stages"] |= stages.measured
             record["video_bytes"] = partial_video.stat().st_size
-            partial.write_text(to_json(record) + "\n", encoding="utf-8")
+            partial_record.write_text(to_json(record) + "\n", encoding="utf-8")
         return record
+
+    def _free_memory(self, reserved: int = 0) -> int:
+        """The least on any rank, so that all decide alike."""
+        by_rank = self.mesh.replica.all_gather_object(devices.free_memory(self.mesh.device))
+        return max(0, min(by_rank) - reserved)
+
+
+def _save_extras(job: Job, generation: Generation, latents: Latents) -> None:
+    if path := job.settings.save_latents:
+        save_latents(path, latents.video, job.key)
+    if path := job.settings.save_strategy:
+        assert generation.schedule
+        write_bytes(path, to_ours(generation.schedule.as_strategy(), job.key).encode())

@@ -1,4 +1,4 @@
-"""The record beside each video: what made it, and what that cost."""
+"""What goes into a video's record: what made it, and what that cost."""
 
 import time
 from collections.abc import Iterator
@@ -6,24 +6,27 @@ from contextlib import contextmanager
 
 import torch
 
-from fastvideo_cli.denoise.generation import Denoiser
-from fastvideo_cli.jobs.dtypes import auto_dtype, decoder_dtype
+from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.jobs.dtypes import decoder_dtype, default_decoder_dtype
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.record import Record, versions
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.parallel.mesh import Mesh
+from fastvideo_cli.parallel.mesh import Group, Mesh
 from fastvideo_cli.settings.overrides import LAYOUT
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import RECORD_VERSION
+
+Measurements = dict[str, dict[str, float]]  # by stage: its seconds and peak_memory_bytes
+SkippedSteps = dict[str, list[int]]  # by guidance branch
 
 
 class Stages:
     """Seconds and peak memory of each stage on this rank."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, earlier: Measurements | None = None) -> None:
         self.device = device
-        self.measured: dict[str, dict[str, float]] = {}
+        self.measured: Measurements = dict(earlier or {})
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
@@ -35,53 +38,72 @@ class Stages:
         seconds = round(time.perf_counter() - start, 3)
         self.measured[name] = {"seconds": seconds, "peak_memory_bytes": devices.take_peak_memory(self.device)}
 
+    def with_highest_peaks(self, ranks: Group) -> Measurements:
+        """This rank's times, beside the peak memory of whichever rank needed the most."""
+        by_rank = ranks.all_gather_object(self.measured)
+        return {
+            name: stage | {"peak_memory_bytes": max(measured[name]["peak_memory_bytes"] for measured in by_rank)}
+            for name, stage in self.measured.items()
+        }
 
-def approximations(settings: Settings, density: float, skipped: dict[str, list[int]]) -> list[str]:
+
+def skipped_steps(generation: Generation, settings: Settings, mesh: Mesh) -> SkippedSteps:
+    """Of the whole replica, whose ranks compute different branches under CFG parallel."""
+    if generation.step_cache is None:
+        return {}
+    branches = generation.family.branches_on_rank(settings, mesh.cfg.rank)
+    own: SkippedSteps = {}
+    for skip in generation.step_cache.skips:
+        own.setdefault(branches[skip.branch][skip.sample], []).append(skip.step)
+    skipped: SkippedSteps = {}
+    for of_one_rank in mesh.replica.all_gather_object(own):
+        skipped |= of_one_rank
+    return skipped
+
+
+def approximations(family: Family, settings: Settings, density: float, skipped: SkippedSteps) -> list[str]:
     """What makes this video differ from the exact one, in words."""
-    budget = f" within an error of {settings.max_attention_error:g}" if settings.max_attention_error else ""
-    skips = " and ".join(f"{len(steps)} {branch}" for branch, steps in sorted(skipped.items()))
-    found = {
-        f"sliding tiles{budget}, at density {density:.2f}": density < 1,
-        f"{settings.attention_precision} attention": settings.attention_precision != "exact",
-        f"the step cache, which skipped {skips} of {settings.num_inference_steps} steps": bool(skipped),
-        f"{settings.kv_exchange} keys": settings.kv_exchange != "fresh"
-        and settings.warmup < settings.num_inference_steps,
-        "fp8 weights": settings.weight_dtype == "fp8",
-        f"{settings.linear_precision} matrix products": settings.linear_precision != "exact",
-    }
-    return [text for text, applies in found.items() if applies]
-
-
-def narrowed_components(family: Family, settings: Settings) -> list[str]:
-    """The parts that ran in fewer bits than `auto` gives them, in words."""
+    steps = settings.num_inference_steps
     found = []
-    if decoder_dtype(family, settings).itemsize < auto_dtype(family, settings).itemsize:
+    if density < 1:
+        budget = f" within an error of {settings.max_attention_error:g}" if settings.max_attention_error else ""
+        found.append(f"sliding tiles{budget}, at density {density:.2f}")
+    if settings.attention_precision != "exact":
+        found.append(f"{settings.attention_precision} attention")
+    if skipped:
+        counts = " and ".join(f"{len(skipped[branch])} {branch}" for branch in sorted(skipped))
+        found.append(f"the step cache, which skipped {counts} of {steps} steps")
+    if settings.kv_exchange != "fresh" and settings.warmup < steps:
+        found.append(f"{settings.kv_exchange} keys")
+    if settings.weight_dtype == "fp8":
+        found.append("fp8 weights")
+    if settings.linear_precision != "exact":
+        found.append(f"{settings.linear_precision} matrix products")
+    if decoder_dtype(family, settings).itemsize < default_decoder_dtype(family, settings).itemsize:
         found.append(f"{settings.vae_dtype} decoding")
     if settings.dtype == "fp32" and settings.text_encoder_dtype in ("bf16", "fp16"):
         found.append(f"{settings.text_encoder_dtype} text encoding")
     return found
 
 
-def make_record(job: Job, denoiser: Denoiser, mesh: Mesh, stages: Stages, offload: str, tiles: int) -> Record:
-    ranks = mesh.replica.all_gather_object((stages.measured, denoiser.cache.skipped))
-    measured, stages.measured = stages.measured, {}
-    for name, stage in measured.items():
-        stage["peak_memory_bytes"] = max(theirs.get(name, stage)["peak_memory_bytes"] for theirs, _ in ranks)
-    skipped = {branch: steps for _, theirs in ranks for branch, steps in theirs.items()}
-    density = denoiser.path.schedule.density()
+def make_record(job: Job, generation: Generation, mesh: Mesh, stages: Stages, offload: str, tiles: int) -> Record:
+    """Every rank of the replica calls this."""
+    settings = job.settings
+    assert generation.schedule and generation.journal
+    density = generation.schedule.density()
+    skipped = skipped_steps(generation, settings, mesh)
     return {
         "format_version": RECORD_VERSION,
-        "settings": job.settings.model_dump(mode="json"),
-        "attention": {"backend": denoiser.path.backend, "density": density},
-        "approximations": approximations(job.settings, density, skipped)
-        + narrowed_components(denoiser.family, job.settings),
+        "settings": settings.model_dump(mode="json"),
+        "attention": {"backend": generation.attention_config.backend, "density": density},
+        "approximations": approximations(generation.family, settings, density, skipped),
         "skipped_steps": skipped,
-        "resumed_steps": denoiser.replay.replayed,
+        "resumed_steps": generation.journal.replayed_steps,
         "decoding": {"tiles": tiles},
         "fingerprints": job.fingerprints,
         "key": job.key,
         "versions": versions(),
         "device": devices.device_name(mesh.device),
-        "layout": job.settings.model_dump(include=set(LAYOUT)) | {"offload": offload},
-        "stages": measured,
+        "layout": settings.model_dump(include=set(LAYOUT)) | {"offload": offload},
+        "stages": stages.with_highest_peaks(mesh.replica),
     }

@@ -13,15 +13,17 @@ from fastvideo_cli.parallel.mesh import Group
 @contextmanager
 def traced(path: str | None, key: str, ranks: Group) -> Iterator[None]:
     """Of the first rank."""
-
-    def export() -> None:
-        with atomic(Path(str(path))) as partial:
-            assert profile
-            profile.export_chrome_trace(str(partial))
-
-    with torch.profiler.profile() if path and ranks.rank == 0 else nullcontext() as profile:
-        if profile:
+    if path is None:
+        yield
+        return
+    profile = torch.profiler.profile()
+    with profile if ranks.rank == 0 else nullcontext():
+        if ranks.rank == 0:
             profile.add_metadata("key", key)
         yield
-    if path:
-        ranks.run_on_rank0(export)
+
+    def export() -> None:
+        with atomic(Path(path)) as partial:
+            profile.export_chrome_trace(str(partial))
+
+    ranks.run_on_rank0(export)

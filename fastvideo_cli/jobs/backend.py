@@ -5,7 +5,7 @@ from itertools import cycle, islice
 import torch
 
 from fastvideo_cli.attention.blocks import ring_tiles
-from fastvideo_cli.attention.path import HEAD_GROUPS
+from fastvideo_cli.attention.path import ulysses_rounds
 from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Windows, of_heads
 from fastvideo_cli.jobs.job import Job
@@ -58,7 +58,7 @@ def typical_work(schedule: Schedule, text: int) -> Work:
     """The kernel's launches in one sparse layer, with as many heads in each as the layout gives it."""
     settings, tiling, windows = schedule.settings, schedule.tiling, _typical_windows(schedule)
     ring, ulysses = settings.ring_degree, settings.sp_size // settings.ring_degree
-    rounds = HEAD_GROUPS if ulysses > 1 and ring == 1 else 1
+    rounds = ulysses_rounds(ulysses, ring)
     launches = [
         heads for by_rank in assign_in_order(len(windows), ulysses, rounds).rounds for heads in by_rank if heads
     ]

@@ -4,104 +4,156 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from fastvideo_cli.jobs.job import Job, draw_seed
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.names import templated_name
-from fastvideo_cli.outputs.target import EXTRAS, find_target, named_file
+from fastvideo_cli.outputs.target import Target, extra_files, find_target, named_file
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.rows import MAX_ROWS, Row
 from fastvideo_cli.settings.schema import Attention
 from fastvideo_cli.weights.spec import FILE_SETTINGS
 
 ERRORS_SHOWN = 50
+# Checked jobs are kept for their turn, up to this much memory. Those of a larger batch are prepared again.
+KEPT_JOB_BYTES = 256 << 20
+BYTES_PER_JOB = 8 << 10  # beside its images
+BYTES_PER_PIXEL = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """One video that is asked for."""
+
+    id: int
+    overrides: Overrides  # over the settings that the model was opened with
+    place: str = ""  # where the user wrote it, such as a file's line
+    error: str | None = None  # why its row could not be read
+    job: Job | None = None  # once it is prepared
+
+    def prepare(self, model: Model) -> Job:
+        if self.error:
+            raise InputError(self.error)
+        return self.job or replace(model.job(self.overrides), id=self.id)
+
+    def with_place(self, text: str) -> str:
+        return f"{self.place}: {text}" if self.place and not text.startswith(self.place) else text
 
 
 def count_videos(rows: list[Row], overrides: Overrides) -> int:
-    count = sum(row.overrides.get("num_videos_per_prompt") or overrides.get("num_videos_per_prompt", 1) for row in rows)
-    if count > MAX_ROWS:
-        raise InputError(f"The batch has {count:,} videos, and the limit is {MAX_ROWS:,}.")
-    return count
+    default = overrides.get("num_videos_per_prompt", 1)
+    videos = sum(row.overrides.get("num_videos_per_prompt") or default for row in rows)
+    if videos > MAX_ROWS:
+        raise InputError(f"The batch has {videos:,} videos, and the limit is {MAX_ROWS:,}.")
+    return videos
 
 
-def expand(rows: Iterable[Row], model: Model) -> Iterator[Row]:
-    """A row per video, with its seed, and its name if there is a template."""
-    settings, made = model.settings, Counter[str]()
-    seed = draw_seed(settings.seed)
-    for place, layer, error in rows:
-        first = draw_seed(layer["seed"]) if "seed" in layer else seed
-        prompt = layer.get("prompt") or settings.prompt or ""
-        folder = layer.get("output_path") or settings.output_path
-        template = layer.get("output_name") or settings.output_name
-        for offset in range(1 if error else layer.get("num_videos_per_prompt") or settings.num_videos_per_prompt):
-            own: Overrides = {"seed": (first + offset) % 2**63}
-            if template and not folder.lower().endswith(".mp4"):
-                own["output_path"] = os.path.join(folder, templated_name(template, prompt, own["seed"], made[prompt]))
-                made[prompt] += 1
-            elif template and ("output_name" in layer or "output_path" not in layer):
-                error = f"{place}{': ' * bool(place)}--output-name needs a folder for --output-path, not {folder}."
-            yield Row(place, layer | own, error)
-
-
-def in_place(row: Row, text: str) -> str:
-    return f"{row.place}: {text}" if row.place and not text.startswith(row.place) else text
+def expand(rows: Iterable[Row], model: Model) -> Iterator[Request]:
+    """A request per video, with its seed, and its name if there is a template."""
+    settings = model.settings
+    batch_seed = draw_seed(settings.seed)
+    ids = count()
+    named_so_far = Counter[str]()  # by prompt
+    for place, overrides, error in rows:
+        first_seed = draw_seed(overrides["seed"]) if "seed" in overrides else batch_seed
+        prompt = overrides.get("prompt") or settings.prompt or ""
+        output_path = overrides.get("output_path") or settings.output_path
+        template = overrides.get("output_name") or settings.output_name
+        videos = overrides.get("num_videos_per_prompt") or settings.num_videos_per_prompt
+        names_a_file = output_path.lower().endswith(".mp4")
+        row_overrules_template = "output_path" in overrides and "output_name" not in overrides
+        if template and names_a_file and not row_overrules_template and not error:
+            error = f"--output-name needs a folder for --output-path, not {output_path}."
+        if error:
+            yield Request(next(ids), overrides, place, error)
+            continue
+        for offset in range(videos):
+            own: Overrides = {"seed": (first_seed + offset) % 2**63}
+            if template and not names_a_file:
+                name = templated_name(template, prompt, own["seed"], named_so_far[prompt])
+                own["output_path"] = os.path.join(output_path, name)
+                named_so_far[prompt] += 1
+            yield Request(next(ids), overrides | own, place)
 
 
 @dataclass
 class Checked:
     samples: dict[object, Job] = field(default_factory=dict)  # the first job of each kind of attention
     finished: list[Path] = field(default_factory=list)
-    pending: list[Row] = field(default_factory=list)
-    repeated: int = 0  # rows that ask for a video that an earlier one makes
+    pending: list[Request] = field(default_factory=list)
+    repeated: int = 0  # requests for a video that an earlier one makes
 
 
-def check(rows: Iterable[Row], model: Model) -> Checked:
-    """Every row, before anything loads. All errors are reported together."""
-    result, errors, keys = Checked(), list[str](), set[str]()
-    names: dict[str, str] = {}
-    for row in rows:
+def check(requests: Iterable[Request], model: Model) -> Checked:
+    """Every request, before anything loads. All errors are reported together."""
+    checked = Checked()
+    errors: list[str] = []
+    writers: dict[str, str] = {}
+    seen: set[tuple[str, Path]] = set()
+    kept_bytes = 0
+    for request in requests:
         try:
-            if row.error:
-                raise InputError(row.error)
-            job = model.job(row.overrides)
-            settings, named = job.settings, named_file(job.settings.output_path)
-            for path in filter(None, (named, *(getattr(settings, name) for name in EXTRAS))):
-                name = unicodedata.normalize("NFC", str(path)).casefold()
-                if name in names:
-                    raise InputError(
-                        f"{path} is also written by {names[name]}, at least on a disk that ignores case. Give each "
-                        "video its own name: a folder as --output-path, or {index} or {seed} in --output-name."
-                    )
-                names[name] = row.place or "another video"
-            # A dry run may lack a fingerprint, and then cannot tell whose an existing file is.
-            inputs = {
-                name.replace("_path", "")
-                for name in (*FILE_SETTINGS, "image_path", "last_image_path")
-                if getattr(settings, name)
-            }
-            known = (
-                settings
-                if {"model", *inputs} <= job.fingerprints.keys()
-                else settings.model_copy(update={"overwrite": True})
-            )
-            video, finished = find_target(known, key := job.key)
+            job = request.prepare(model)
+            _claim_names(job, request.place or "another video", writers)
+            key = job.key
+            target = _find_target(job, key)
         except InputError as error:
-            errors.append(in_place(row, str(error)))
+            errors.append(request.with_place(str(error)))
             continue
-        result.samples.setdefault(
-            (model.family.grid(settings), *(getattr(settings, n) for n in Attention.model_fields)), job
-        )
-        if not named and f"{key}{video}" in keys:
-            result.repeated += 1
-        elif finished:
-            result.finished.append(video)
+        checked.samples.setdefault(_kind_of_attention(job, model), job)
+        if (key, target.video) in seen:
+            checked.repeated += 1
+        elif target.finished:
+            checked.finished.append(target.video)
         else:
-            result.pending.append(row)
-        keys.add(f"{key}{video}")
-    if errors := list(dict.fromkeys(errors)):
-        more = [f"And {len(errors) - ERRORS_SHOWN} more."] * (len(errors) > ERRORS_SHOWN)
-        raise InputError("\n".join(errors[:ERRORS_SHOWN] + more))
-    return result
+            kept_bytes += _bytes_of(job)
+            checked.pending.append(replace(request, job=job) if kept_bytes <= KEPT_JOB_BYTES else request)
+        seen.add((key, target.video))
+    if errors:
+        raise InputError(_summarise(errors))
+    return checked
+
+
+def _claim_names(job: Job, writer: str, writers: dict[str, str]) -> None:
+    """`writers` says who writes each file that is named so far."""
+    video = named_file(job.settings.output_path)
+    for path in filter(None, (video, *extra_files(job.settings).values())):
+        name = unicodedata.normalize("NFC", str(path)).casefold()
+        if name in writers:
+            raise InputError(
+                f"{path} is also written by {writers[name]}, at least on a disk that ignores case. Give each "
+                "video its own name: a folder as --output-path, or {index} or {seed} in --output-name."
+            )
+        writers[name] = writer
+
+
+def _find_target(job: Job, key: str) -> Target:
+    """A dry run may lack a fingerprint, and then cannot tell whose an existing file is."""
+    settings = job.settings
+    file_settings = (*FILE_SETTINGS, "image_path", "last_image_path")
+    inputs = {name.replace("_path", "") for name in file_settings if getattr(settings, name)}
+    if not {"model", *inputs} <= job.fingerprints.keys():
+        settings = settings.model_copy(update={"overwrite": True})
+    return find_target(settings, key)
+
+
+def _kind_of_attention(job: Job, model: Model) -> object:
+    values = [getattr(job.settings, name) for name in Attention.model_fields]
+    return model.family.grid(job.settings), *values
+
+
+def _bytes_of(job: Job) -> int:
+    pixels = sum(image.width * image.height for image in job.images.values())
+    return BYTES_PER_JOB + BYTES_PER_PIXEL * pixels
+
+
+def _summarise(errors: list[str]) -> str:
+    distinct = list(dict.fromkeys(errors))
+    lines = distinct[:ERRORS_SHOWN]
+    if len(distinct) > ERRORS_SHOWN:
+        lines.append(f"And {len(distinct) - ERRORS_SHOWN} more.")
+    return "\n".join(lines)

@@ -29,6 +29,7 @@ class Job:
     strategy: Strategy | None
     images: dict[str, Image]  # by the pipeline's argument names, at the video's size
     fingerprints: dict[str, str]  # of the weights and the input files
+    id: int = 0  # which its events carry
 
     @property
     def key(self) -> str:

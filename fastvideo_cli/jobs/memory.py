@@ -4,39 +4,36 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
-from fastvideo_cli.jobs.dtypes import decoder_dtype, narrow_decoder
-from fastvideo_cli.models.family import Family
+from fastvideo_cli.attention.stale_kv import cached_rows
+from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel.devices import DTYPES, total_memory
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model, takes_fp8
 from fastvideo_cli.weights.files import component_class
 from fastvideo_cli.weights.spec import Files
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 USABLE = 0.85  # of free memory; the rest is left for the allocator and the libraries' workspaces
 # A block's peak, in rows of the model's width per token, as traced by `fastvideo plan`.
 ROWS_PER_TOKEN = 12
 ROWS_PER_TOKEN_WITH_TIMESTEPS = 42
 ROWS_FOR_ROUNDING = 10  # more, for the fp32 temporaries of 8-bit products that are not compiled
+STALE_KV_SHARE = 0.9  # of free memory: the most that stale keys and values may take
+QUANTIZED_BYTES_PER_WEIGHT = 1.5  # a file with fewer is quantised
 ENCODING_BYTES_PER_PIXEL = 14_000  # Wan's VAE, in fp32
 
 
-def component_dtype(name: str, family: Family, settings: Settings) -> torch.dtype:
-    """What a part is loaded in. `narrow_decoder` then changes half of Wan's VAE."""
-    if name == "image_encoder" or (name == "vae" and family.fp32_vae):
-        return torch.float32
-    if name == "vae":
-        return decoder_dtype(family, settings)
-    if name.startswith("text_encoder") and settings.text_encoder_dtype != "auto":
-        return DTYPES[settings.text_encoder_dtype]
-    return DTYPES[settings.dtype]
-
-
-def empty_encoder(config: Mapping[str, Any]) -> Any:
+def empty_encoder(config: Mapping[str, Any]) -> "PreTrainedModel":
     kind = component_class("transformers", config["architectures"][0])
     with torch.device("meta"):
         return kind(kind.config_class.from_dict(dict(config))).eval()
@@ -65,7 +62,7 @@ class Footprint:
 
 class WeightCounts(NamedTuple):
     total: int
-    packable: int = 0  # those that can be stored in 8 bits
+    quantizable: int = 0  # those that can be stored in 8 bits
 
 
 @lru_cache(maxsize=16)
@@ -75,10 +72,11 @@ def _count_weights(family: Family, name: str) -> WeightCounts:
     if "_encoder" in name:
         return WeightCounts(empty_encoder(config).num_parameters())
     model = empty_model(config)
-    packable = [
-        layer for block in family.blocks(model) for key, layer in block.named_modules() if takes_fp8(key, layer)
-    ]
-    return WeightCounts(model.num_parameters(), sum(layer.weight.numel() for layer in packable))
+    quantizable = 0
+    for block in family.blocks(model):
+        layers = [layer for name, layer in block.named_modules() if takes_fp8(name, layer)]
+        quantizable += sum(layer.get_parameter("weight").numel() for layer in layers)
+    return WeightCounts(model.num_parameters(), quantizable)
 
 
 @lru_cache(maxsize=4)
@@ -88,38 +86,82 @@ def _empty_vae(family: Family) -> nn.Module:
 
 def _vae_bytes(family: Family, settings: Settings) -> int:
     vae = nn.Module.to(_empty_vae(family), component_dtype("vae", family, settings))
-    narrow_decoder(vae, family, settings)
+    family.prepare_vae(vae, decoder_dtype(family, settings))
     return sum(weight.nbytes for weight in vae.parameters())
 
 
-def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
-    sizes = {}
-    for name in family.configs:
-        itemsize = component_dtype(name, family, settings).itemsize
-        if name == "vae":
-            sizes[name] = _vae_bytes(family, settings)
-        elif "_encoder" in name:
-            sizes[name] = _count_weights(family, name).total * itemsize
-        elif name.startswith("transformer"):
-            total, packable = _count_weights(family, name)
-            packed = packable if settings.weight_dtype == "fp8" or settings.linear_precision != "exact" else 0
-            sizes[name] = (total - packed) * itemsize + packed
-            for path in files.get(name.replace("transformer", "transformer_path"), ()):
-                if (size := path.stat().st_size) < 1.5 * packable:  # a quantised file is held as it is
-                    sizes[name] = size
-    share = settings.sp_size if settings.shard_weights else 1
-    batch = 2 if settings.guided and family.batches_guidance and not settings.cfg_parallel else 1
+def _encoder_bytes(name: str, family: Family, settings: Settings) -> int:
+    return _count_weights(family, name).total * component_dtype(name, family, settings).itemsize
+
+
+def _expert_bytes(name: str, family: Family, settings: Settings, files: Files) -> int:
+    total, quantizable = _count_weights(family, name)
+    for path in files.get(name.replace("transformer", "transformer_path"), ()):
+        file_size = path.stat().st_size
+        if file_size < QUANTIZED_BYTES_PER_WEIGHT * quantizable:  # such a file is held as it is
+            return file_size
+    is_8_bit = settings.weight_dtype == "fp8" or settings.linear_precision != "exact"
+    in_8_bits = quantizable if is_8_bit else 0
+    return (total - in_8_bits) * DTYPES[settings.dtype].itemsize + in_8_bits
+
+
+def _row_bytes(family: Family, settings: Settings) -> int:
+    """Of one token's hidden state, keys or values."""
+    return family.heads * family.head_dim * DTYPES[settings.dtype].itemsize
+
+
+def _samples_per_step(family: Family, settings: Settings) -> int:
+    return sum(map(len, family.branches_on_rank(settings)))
+
+
+def _activation_bytes(family: Family, settings: Settings) -> int:
+    batch = max(map(len, family.branches_on_rank(settings)))
     rows = ROWS_PER_TOKEN_WITH_TIMESTEPS if family.timestep_per_token else ROWS_PER_TOKEN
     if settings.linear_precision != "exact" and not settings.compile:
         rows += ROWS_FOR_ROUNDING
-    row = family.heads * family.head_dim * DTYPES[settings.dtype].itemsize
+    tokens = prod(family.grid(settings))
+    return batch * tokens * rows * _row_bytes(family, settings) // settings.sp_size
+
+
+def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
+    experts = [name for name in EXPERTS if name in family.configs]
+    encoders = [name for name in family.configs if "_encoder" in name]
+    shards = settings.sp_size if settings.shard_weights else 1
+    encoded_pixels = settings.height * settings.width if family.image == "required" else 0
     return Footprint(
-        experts=tuple(size // share for name, size in sizes.items() if name.startswith("transformer")),
-        encoders=sum(size for name, size in sizes.items() if "_encoder" in name),
-        vae=sizes["vae"],
-        activations=batch * prod(family.grid(settings)) * rows * row // settings.sp_size,
-        image_encoding=ENCODING_BYTES_PER_PIXEL * settings.height * settings.width * (family.image == "required"),
+        experts=tuple(_expert_bytes(name, family, settings, files) // shards for name in experts),
+        encoders=sum(_encoder_bytes(name, family, settings) for name in encoders),
+        vae=_vae_bytes(family, settings),
+        activations=_activation_bytes(family, settings),
+        image_encoding=ENCODING_BYTES_PER_PIXEL * encoded_pixels,
     )
+
+
+def cross_attention_bytes(family: Family, settings: Settings) -> int:
+    """Of the prompt's keys and values in all layers, on one rank."""
+    if family.cross_attention is None:
+        return 0
+    rows = _samples_per_step(family, settings) * family.layers * settings.max_sequence_length
+    return 2 * rows * _row_bytes(family, settings)
+
+
+def stale_kv_bytes(job: Job, family: Family) -> int:
+    settings = job.settings
+    if settings.kv_exchange == "fresh" or family.linear_attention:
+        return 0
+    ulysses_size = settings.sp_size // settings.ring_degree
+    rows = _samples_per_step(family, settings) * cached_rows(job.schedule(family), settings.ring_degree, ulysses_size)
+    return 2 * rows * family.head_dim * DTYPES[settings.dtype].itemsize
+
+
+def check_stale_kv_fits(job: Job, family: Family, free_memory: int) -> None:
+    size = stale_kv_bytes(job, family)
+    if size > STALE_KV_SHARE * free_memory:
+        raise InputError(
+            f"--kv-exchange {job.settings.kv_exchange} would keep {size / 1e9:.1f} GB of keys on a rank, and "
+            f"{free_memory / 1e9:.1f} GB are free. Use --kv-exchange fresh, or sliding tiles with --warmup-steps "
+            "covering the dense steps."
+        )
 
 
 def replicas_on_node(settings: Settings, ranks: int) -> int:
@@ -141,10 +183,14 @@ def host_weight_bytes(size: Footprint, settings: Settings, offload: str, ranks: 
 
 def most_replicas(family: Family, settings: Settings, files: Files, videos: int) -> int:
     """Replicas exchange nothing, so a batch takes as many as there are videos for, while one still fits."""
-    ranks, memory = settings.num_gpus, total_memory(settings.device)
+    ranks = settings.num_gpus
+    memory = total_memory(settings.device)
+    if settings.device == "cpu":
+        memory //= ranks
     alone = footprint(family, settings.model_copy(update={"sp_size": 1, "cfg_parallel": False}), files)
-    for replicas in (count for count in range(min(ranks, videos), 1, -1) if ranks % count == 0):
+    divisors = [count for count in range(2, min(ranks, videos) + 1) if ranks % count == 0]
+    for replicas in reversed(divisors):
         size = replace(alone, activations=alone.activations * replicas // ranks)
-        if size.offload(memory // ranks if settings.device == "cpu" else memory) != "block":
+        if size.offload(memory) != "block":
             return replicas
     return 1

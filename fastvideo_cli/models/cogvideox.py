@@ -1,44 +1,60 @@
 """CogVideoX 2b, 5b and 1.5: joint attention, with RoPE made by the pipeline or with none."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.path import AttentionPath
-from fastvideo_cli.denoise.hooks import Call, before
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.models.family import Configs, Family, Shapes
-from fastvideo_cli.models.processors import JointProcessor
+from fastvideo_cli.models.family import CONDITIONAL, UNCONDITIONAL, Configs, Family, Shapes
+from fastvideo_cli.models.processors import JointProcessor, SelfAttention
+from fastvideo_cli.models.sharding import TokenInput
 from fastvideo_cli.settings.schema import Settings
 from tile_attn.geometry import Triple
+
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKLCogVideoX, CogVideoXPipeline, CogVideoXTransformer3DModel
 
 
 class CogVideoX(Family):
     name = "CogVideoX"
     pipelines = ("CogVideoXPipeline", "CogVideoXImageToVideoPipeline")
-    joint_attention = batches_guidance = True
+    cross_attention = None
+    joint_attention = True
+    guided_branches = ((UNCONDITIONAL, CONDITIONAL),)
     schedulers = ("dpm",)
     decode_tile = 768
 
     def __init__(self, configs: Configs) -> None:
         super().__init__(configs)
-        config, patch = self.config, self.config["patch_size"]
+        config = self.config
+        patch = config["patch_size"]
+        scale = 2 ** (len(self.vae["block_out_channels"]) - 1)
+        height, width = config["sample_height"] * scale, config["sample_width"] * scale
+        self.is_version_1_5 = bool(config.get("patch_size_t"))
         self.patch = config.get("patch_size_t") or 1, patch, patch
-        self.compression = self.vae["temporal_compression_ratio"], 2 ** (len(self.vae["block_out_channels"]) - 1)
-        height, width = (config[name] * self.compression[1] for name in ("sample_height", "sample_width"))
-        self.defaults = {"height": height, "width": width, "num_frames": config["sample_frames"], "guidance_scale": 6.0}
-        self.defaults |= {"num_inference_steps": 50, "max_sequence_length": config["max_text_seq_length"], "fps": 8}
-        self.defaults["guidance_schedule"] = "constant"
-        if config.get("patch_size_t"):
-            # In 1.5, the config's sample size is only that of the RoPE table.
+        self.compression = self.vae["temporal_compression_ratio"], scale
+        self.defaults = {
+            "height": height,
+            "width": width,
+            "num_frames": config["sample_frames"],
+            "fps": 8,
+            "num_inference_steps": 50,
+            "guidance_scale": 6.0,
+            "guidance_schedule": "constant",
+            "max_sequence_length": config["max_text_seq_length"],
+        }
+        if self.is_version_1_5:  # whose sample size is only that of the RoPE table
             self.defaults |= {"height": min(height, 768), "width": min(width, 1360), "fps": 16}
             self.largest_grid = self.largest_grid[0], config["sample_height"] // patch, config["sample_width"] // patch
         if config.get("use_learned_positional_embeddings"):
             self.fixed_size = height, width
         if config["in_channels"] > self.vae["latent_channels"]:
             self.image = "required"
-            self.keeps_short_side = bool(config.get("patch_size_t"))
+            self.keeps_short_side = self.is_version_1_5
 
     def check(self, settings: Settings) -> None:
         length = self.config["max_text_seq_length"]
@@ -47,7 +63,8 @@ class CogVideoX(Family):
             raise InputError(f"This model's position table needs --max-sequence-length {length}.")
 
     def advice(self, settings: Settings) -> list[str]:
-        return [text for text in (self._advice_on_frames(settings.num_frames), self._advice_on_size(settings)) if text]
+        found = self._advice_on_frames(settings.num_frames), self._advice_on_size(settings)
+        return [text for text in found if text]
 
     def _advice_on_frames(self, frames: int) -> str | None:
         trained = self.config["sample_frames"]
@@ -56,7 +73,7 @@ class CogVideoX(Family):
                 f"Keeping --num-frames {frames}, but this model's learned positions cover only {trained} frames. At "
                 "any other length they are replaced by sines, which it was not trained with."
             )
-        multiple, most = (16, 161) if self.config.get("patch_size_t") else (8, 49)
+        multiple, most = (16, 161) if self.is_version_1_5 else (8, 49)
         if frames % multiple != 1 or frames > most:
             return f"Keeping --num-frames {frames}, but this model is made for {multiple}k + 1 frames, up to {most}."
         return None
@@ -71,26 +88,26 @@ class CogVideoX(Family):
             )
         return None
 
-    def grid_of_call(self, call: Mapping[str, Any]) -> Triple:
-        return super().grid_of_call({"hidden_states": call["hidden_states"].transpose(1, 2)})
-
-    def processor(self, path: AttentionPath) -> object:
-        return JointProcessor(path)
-
-    def shard(self, transformer: Any, path: AttentionPath) -> None:
-        def shard_rope(call: Call) -> None:
-            if tables := call.get("image_rotary_emb"):
-                call["image_rotary_emb"] = tuple(path.tokens.shard(table, 0) for table in tables)
-
-        before(transformer, shard_rope)
-
     def embeddings(self, length: int) -> Shapes:
         return {"prompt_embeds": (length, self.config.get("text_embed_dim", 4096))}
 
-    def arguments(self, pipe: Any, settings: Settings) -> dict[str, Any]:
+    def arguments(self, pipe: CogVideoXPipeline, settings: Settings) -> dict[str, object]:
         return super().arguments(pipe, settings) | {"use_dynamic_cfg": settings.guidance_schedule == "dynamic"}
 
-    def vae_input(self, pipe: Any, latents: Tensor, settings: Settings) -> Tensor:
+    def grid_of_call(self, call: Mapping[str, Any]) -> Triple:
+        channels_first = call["hidden_states"].transpose(1, 2)
+        return super().grid_of_call({"hidden_states": channels_first})
+
+    def processor(self, attention: SelfAttention) -> object:
+        return JointProcessor(attention)
+
+    def token_inputs(self, transformer: CogVideoXTransformer3DModel) -> list[TokenInput]:
+        return [TokenInput(transformer, "image_rotary_emb", dim=0)]
+
+    def vae_input(
+        self, vae: AutoencoderKLCogVideoX, latents: Tensor, settings: Settings, generator: torch.Generator
+    ) -> Tensor:
         # To fill a patch in time, the pipeline may have put a frame in front.
-        frames = (settings.num_frames - 1) // self.compression[0] + 1
-        return super().vae_input(pipe, latents[:, -frames:].transpose(1, 2), settings)
+        frames = self.latent_frames(settings.num_frames)
+        channels_first = latents[:, -frames:].transpose(1, 2)
+        return super().vae_input(vae, channels_first, settings, generator)

@@ -1,34 +1,53 @@
-"""What the runner needs to know of a model. A family overrides what differs from these defaults."""
+"""What the runner needs to know of a model. A family overrides what differs from these defaults.
+
+docs/adding-a-model.md goes through them in the order of the work.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from functools import partial
+from math import ceil
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from fastvideo_cli.attention.path import AttentionPath
+from fastvideo_cli.models.decoding import Split, Tiles
+from fastvideo_cli.models.processors import SelfAttention
+from fastvideo_cli.models.sharding import ShardEdit, TextMask, TokenInput
 from fastvideo_cli.settings.schema import Settings
 from tile_attn.geometry import Triple
 
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline, ModelMixin
+
 EXPERTS = ("transformer", "transformer_2")  # the components that denoise; most models have only the first
-Configs = Mapping[str, Mapping[str, Any]]  # model_index.json, and each part's config under the part's name
+CONDITIONAL = "conditional"
+UNCONDITIONAL = "unconditional"
+BRANCH_OF_CFG_RANK = (CONDITIONAL, UNCONDITIONAL)
+
+Configs = Mapping[str, Mapping[str, Any]]  # model_index.json, and each component's config under its name
 Need = Literal["never", "optional", "required"]
 Shapes = dict[str, tuple[int, ...]]
+Branches = tuple[tuple[str, ...], ...]  # for each call of the transformer in a step, the branch of each sample
 
 
 class Family(ABC):
-    """An instance describes one checkpoint. It is made from the configs alone, without diffusers or weights."""
+    """An instance describes one checkpoint, and never changes. It is made from the configs alone."""
 
     name: ClassVar[str]
     pipelines: ClassVar[tuple[str, ...]]  # diffusers' class for text, then the one for an image
-    block_lists: ClassVar[tuple[str, ...]] = ("transformer_blocks",)
+    # The transformer's lists of blocks in the order that they run, each with the config key of its length.
+    block_lists: ClassVar[Mapping[str, str]] = {"transformer_blocks": "num_layers"}
     self_attention: ClassVar[str] = "attn1"  # a block's name for it
-    joint_attention: ClassVar[bool] = False  # text takes part in self-attention
+    cross_attention: ClassVar[str | None] = "attn2"
+    joint_attention: ClassVar[bool] = False  # text takes part in self-attention, and a block returns (video, text)
     linear_attention: ClassVar[bool] = False
-    batches_guidance: ClassVar[bool] = False  # one call with both branches, or a call for each
-    fp32_vae: ClassVar[bool] = False
+    guided_branches: ClassVar[Branches] = ((CONDITIONAL,), (UNCONDITIONAL,))
     schedulers: ClassVar[tuple[str, ...]] = ("unipc", "euler", "dmd")  # what may replace the checkpoint's own
+    fp32_vae: ClassVar[bool] = False  # it is loaded so, whatever --dtype says
     decode_tile: ClassVar[int] = 512  # pixels; larger frames decode in blended tiles
 
     patch: Triple
@@ -36,17 +55,29 @@ class Family(ABC):
     defaults: dict[str, Any]  # the stock pipeline's, by our names. A model-specific setting applies if it is here
     image: Need = "never"
     last_image: Need = "never"
+    image_embedding_shape: tuple[int, int] | None = None  # of one image, where the model has an image encoder
     timestep_per_token: bool = False
     fixed_size: tuple[int, int] | None = None
     keeps_short_side: bool = False  # an image changes only the default size's long side, not both at equal area
     largest_grid: Triple = (1 << 20, 1 << 20, 1 << 20)  # what the position tables cover
 
     def __init__(self, configs: Configs) -> None:
-        self.configs, self.index, self.scheduler = configs, configs["model_index"], configs["scheduler"]
-        self.config, self.vae = configs["transformer"], configs["vae"]
-        self.layers: int = self.config["num_layers"]
+        self.configs = configs
+        self.index = configs["model_index"]
+        self.config = configs["transformer"]
+        self.vae = configs["vae"]
+        self.scheduler = configs["scheduler"]
+        self.block_counts: list[int] = [self.config[key] for key in self.block_lists.values()]
+        self.layers = sum(self.block_counts)
         self.heads: int = self.config["num_attention_heads"]
         self.head_dim: int = self.config["attention_head_dim"]
+
+    def with_block_counts(self, counts: Sequence[int]) -> Self:
+        """The same model at another depth, for plans and benchmarks."""
+        config = {**self.config, **dict(zip(self.block_lists.values(), counts))}
+        return type(self)({**self.configs, "transformer": config})
+
+    # Settings
 
     @property
     def size_multiple(self) -> int:
@@ -63,45 +94,95 @@ class Family(ABC):
         """What this model needs in place of a setting's declared default, which the first release used."""
         return {}
 
+    def latent_frames(self, frames: int) -> int:
+        return (frames - 1) // self.compression[0] + 1
+
     def grid(self, settings: Settings) -> Triple:
-        frames = (settings.num_frames - 1) // self.compression[0] + 1
-        step = self.compression[1] * self.patch[1]
-        return -(-frames // self.patch[0]), settings.height // step, settings.width // step
+        """Tokens in time, height and width."""
+        pixels_per_token = self.compression[1] * self.patch[1]
+        frames = ceil(self.latent_frames(settings.num_frames) / self.patch[0])
+        return frames, settings.height // pixels_per_token, settings.width // pixels_per_token
 
-    def grid_of_call(self, call: Mapping[str, Any]) -> Triple:
-        """The token grid, from the arguments of the transformer's `forward`."""
-        t, h, w = (size // patch for size, patch in zip(call["hidden_states"].shape[2:], self.patch))
-        return t, h, w
-
-    def blocks(self, transformer: nn.Module) -> list[Any]:
-        return [block for name in self.block_lists for block in getattr(transformer, name)]
-
-    @abstractmethod
-    def processor(self, path: AttentionPath) -> object:
-        """The attention processor that makes q, k and v and hands them to `path`."""
-
-    @abstractmethod
-    def shard(self, transformer: Any, path: AttentionPath) -> None:
-        """Hook whatever has a row per token, the hidden states aside, so that it holds this rank's rows."""
-
-    def text_projections(self, block: Any, text: Tensor) -> dict[str, Tensor]:
-        """The linear layers of the block's cross-attention that see only the prompt, with their inputs."""
-        return {"to_k": text, "to_v": text} if getattr(block, "attn2", None) else {}
+    # The pipeline
 
     @abstractmethod
     def embeddings(self, length: int) -> Shapes:
         """What `encode` returns first, by the pipeline's names, with one sample's shapes."""
 
-    def encode(self, pipe: Any, text: str, length: int, device: torch.device, negative: bool) -> tuple[Tensor, ...]:
+    def encode(
+        self, pipe: DiffusionPipeline, text: str, length: int, device: torch.device, negative: bool
+    ) -> tuple[Tensor, ...]:
         return pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=length, device=device)
 
-    def arguments(self, pipe: Any, settings: Settings) -> dict[str, Any]:
+    def arguments(self, pipe: DiffusionPipeline, settings: Settings) -> dict[str, object]:
         """The pipeline's arguments, but for embeddings and images. It may set the pipeline up too."""
         return settings.model_dump(include={"height", "width", "num_frames", "num_inference_steps", "guidance_scale"})
 
-    def vae_input(self, pipe: Any, latents: Tensor, settings: Settings) -> Tensor:
-        """What the VAE decodes, `[1, C, T, H, W]`, from what the pipeline returns."""
-        return latents.to(pipe.vae.dtype) / pipe.vae.config.scaling_factor
+    def branches(self, settings: Settings) -> Branches:
+        """The calls that the stock pipeline makes in a step."""
+        return self.guided_branches if settings.guided else ((CONDITIONAL,),)
 
-    def decode(self, vae: Any, latents: Tensor) -> Tensor:
+    def branches_on_rank(self, settings: Settings, cfg_rank: int = 0) -> Branches:
+        """Those that one rank computes."""
+        if settings.guided and settings.cfg_parallel:
+            return ((BRANCH_OF_CFG_RANK[cfg_rank],),)
+        return self.branches(settings)
+
+    # The transformer
+
+    def blocks(self, transformer: nn.Module) -> list[nn.Module]:
+        return [block for name in self.block_lists for block in getattr(transformer, name)]
+
+    def grid_of_call(self, call: Mapping[str, Any]) -> Triple:
+        """`grid`, from the arguments of the transformer's `forward`, for a pipeline that the user calls."""
+        frames, height, width = call["hidden_states"].shape[2:]
+        return frames // self.patch[0], height // self.patch[1], width // self.patch[2]
+
+    @abstractmethod
+    def processor(self, attention: SelfAttention) -> object:
+        """The attention processor that makes q, k and v and hands them to `attention`."""
+
+    @abstractmethod
+    def token_inputs(self, transformer: ModelMixin) -> list[TokenInput]:
+        """Whatever has a row for each video token, the hidden states aside: RoPE tables, and perhaps timesteps."""
+
+    def output_projection(self, transformer: ModelMixin) -> nn.Module:
+        """The last module that works token by token. The shards are gathered from its output."""
+        return transformer.proj_out
+
+    def text_mask(self, transformer: ModelMixin) -> TextMask | None:
+        """For joint attention that must not see the prompt's padding."""
+        return None
+
+    def shard_edits(self, transformer: ModelMixin) -> list[ShardEdit]:
+        """For a block that mixes tokens outside attention."""
+        return []
+
+    def text_projections(self, block: nn.Module, text: Tensor) -> dict[str, Tensor]:
+        """The block's linear layers that see only the prompt, by their paths in it, with their inputs."""
+        if self.cross_attention is None or getattr(block, self.cross_attention) is None:
+            return {}
+        return {f"{self.cross_attention}.to_k": text, f"{self.cross_attention}.to_v": text}
+
+    def video_tokens(self, block_output: Tensor | tuple[Tensor, ...]) -> Tensor:
+        return block_output if isinstance(block_output, Tensor) else block_output[0]
+
+    # The VAE
+
+    def latent_channels(self, vae: ModelMixin) -> int:
+        return vae.config.latent_channels
+
+    def prepare_vae(self, vae: ModelMixin, decoder_dtype: torch.dtype) -> None:  # noqa: B027
+        """Change a VAE that has just been loaded. With `fp32_vae`, this must cast its decoder."""
+
+    def vae_input(self, vae: ModelMixin, latents: Tensor, settings: Settings, generator: torch.Generator) -> Tensor:
+        """What the VAE decodes, `[1, C, T, H, W]`, from what the pipeline returns. `generator` drew its noise."""
+        return latents.to(vae.dtype) / vae.config.scaling_factor
+
+    def decode(self, vae: ModelMixin, latents: Tensor, settings: Settings) -> Tensor:
         return vae.decode(latents, return_dict=False)[0]
+
+    def decoder(self, vae: ModelMixin, latents: Tensor, settings: Settings, ranks: int, free_memory: int) -> Split:
+        """The pieces in which to try decoding first."""
+        scale = self.compression[1]
+        return Tiles(partial(self.decode, vae, settings=settings), latents, self.decode_tile // scale, scale)

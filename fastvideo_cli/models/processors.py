@@ -1,48 +1,62 @@
-"""Parts of attention processors that families share."""
+"""What families' attention processors share."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
-from fastvideo_cli.attention.path import AttentionPath
+if TYPE_CHECKING:
+    from diffusers.models.attention_processor import Attention
 
-Rope = tuple[Tensor, Tensor]
+Rope = tuple[Tensor, Tensor]  # cosines and sines
 
 
-def project(attn: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """q, k and v, each `[B, S, heads * D]`."""
+class SelfAttention(Protocol):
+    """What a processor calls. It knows the step, the layer, the ranks and the kernel."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """All are `[B, S, heads, D]`: this rank's video tokens, then any text."""
+
+    def sum_state(self, state: Tensor) -> Tensor:
+        """For linear attention: the sum of all ranks' states."""
+
+
+def project(attn: Attention, x: Tensor) -> tuple[Tensor, ...]:
+    """q, k and v, each `[B, S, heads * D]`, whether or not their layers are fused."""
     if hasattr(attn, "to_qkv"):
         return attn.to_qkv(x).chunk(3, dim=-1)
     return attn.to_q(x), attn.to_k(x), attn.to_v(x)
 
 
-def split_heads(attn: Any, *tensors: Tensor) -> list[Tensor]:
+def split_heads(attn: Attention, *tensors: Tensor) -> list[Tensor]:
     return [x.unflatten(2, (attn.heads, -1)) for x in tensors]
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on neighbouring pairs of the last axis. The tables hold each value twice."""
-    pairs, cos, sin = x.float().unflatten(-1, (-1, 2)), cos[..., 0::2].float(), sin[..., 1::2].float()
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate neighbouring pairs of the last axis. The tables hold each value twice."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    cos, sin = cos[..., 0::2].float(), sin[..., 1::2].float()
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic, and has no complex kind
         even, odd = pairs.unbind(-1)
-        turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1)
+        rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1)
     else:  # one pass over the tokens in place of seven
-        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin))
-    return turned.flatten(-2).to(x.dtype)
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin))
+    return rotated.flatten(-2).to(x.dtype)
 
 
 @dataclass(eq=False)
 class JointProcessor:
     """Video and text under one softmax. Attention has no notion of order, so text goes last whatever the model does."""
 
-    path: AttentionPath
+    attention: SelfAttention
 
     # `Attention.forward` drops any keyword that is not named here.
     def __call__(
         self,
-        attn: Any,
+        attn: Attention,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor,
         attention_mask: Tensor | None = None,
@@ -52,20 +66,21 @@ class JointProcessor:
         q, k = attn.norm_q(q), attn.norm_k(k)
         if image_rotary_emb is not None:
             cos, sin = (table.to(q.device)[:, None] for table in image_rotary_emb)
-            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+            q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
 
-        text, own_weights = encoder_hidden_states, attn.add_q_proj is not None
-        if own_weights:
-            text_q, text_k, text_v = split_heads(
-                attn, attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)
-            )
+        text = encoder_hidden_states
+        text_has_own_weights = attn.add_q_proj is not None
+        if text_has_own_weights:
+            projected = attn.add_q_proj(text), attn.add_k_proj(text), attn.add_v_proj(text)
+            text_q, text_k, text_v = split_heads(attn, *projected)
             text_q, text_k = attn.norm_added_q(text_q), attn.norm_added_k(text_k)
         else:
             text_q, text_k, text_v = split_heads(attn, *project(attn, text))
             text_q, text_k = attn.norm_q(text_q), attn.norm_k(text_k)
 
-        out = self.path(attn, torch.cat([q, text_q], 1), torch.cat([k, text_k], 1), torch.cat([v, text_v], 1))
+        out = self.attention(torch.cat([q, text_q], 1), torch.cat([k, text_k], 1), torch.cat([v, text_v], 1))
         video, text = out.flatten(2).split([q.shape[1], text.shape[1]], dim=1)
         if attn.to_out is None:  # the block projects it
             return video, text
-        return attn.to_out[0](video), (attn.to_add_out if own_weights else attn.to_out[0])(text)
+        text_out = attn.to_add_out if text_has_own_weights else attn.to_out[0]
+        return attn.to_out[0](video), text_out(text)

@@ -1,88 +1,97 @@
 """Wan 2.1 and 2.2: text or image to video, one expert or two."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastvideo_cli.attention.path import AttentionPath
-from fastvideo_cli.denoise.hooks import shard_rope, shard_timesteps
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.family import Configs, Family, Shapes
-from fastvideo_cli.models.processors import Rope, project, rotate, split_heads
+from fastvideo_cli.models.family import Configs, Shapes
+from fastvideo_cli.models.processors import Rope, SelfAttention, apply_rope, project, split_heads
+from fastvideo_cli.models.sharding import OUTPUT, TokenInput
+from fastvideo_cli.models.wan_vae import FamilyWithWanVAE
 from fastvideo_cli.settings.schema import Settings
 
+if TYPE_CHECKING:
+    from diffusers import WanPipeline, WanTransformer3DModel
+    from diffusers.models.transformers.transformer_wan import WanAttention
+
 TEXT_LENGTH = 512  # stock cross-attention takes whatever comes before this many tokens to be the image
+CLIP_TOKENS = 257  # of one image
 
 
 @dataclass(eq=False)
 class WanProcessor:
-    path: AttentionPath
+    attention: SelfAttention
 
-    def __call__(self, attn: Any, x: Tensor, _text: None, _mask: None, rope: Rope) -> Tensor:
+    def __call__(self, attn: WanAttention, x: Tensor, _text: None, _mask: None, rope: Rope) -> Tensor:
         q, k, v = project(attn, x)
         q, k, v = split_heads(attn, attn.norm_q(q), attn.norm_k(k), v)
-        return attn.to_out[0](self.path(attn, rotate(q, *rope), rotate(k, *rope), v).flatten(2))
+        out = self.attention(apply_rope(q, *rope), apply_rope(k, *rope), v)
+        return attn.to_out[0](out.flatten(2))
 
 
-def denormalise(latents: Tensor, vae: Any) -> Tensor:
-    latents = latents.to(vae.dtype)
-    mean, std = (
-        torch.tensor(vae.config[name]).to(latents).view(-1, 1, 1, 1) for name in ("latents_mean", "latents_std")
-    )
-    return latents * std + mean
-
-
-class Wan(Family):
+class Wan(FamilyWithWanVAE):
     name = "Wan"
     pipelines = ("WanPipeline", "WanImageToVideoPipeline")
-    block_lists = ("blocks",)
-    fp32_vae = True
+    block_lists: ClassVar[Mapping[str, str]] = {"blocks": "num_layers"}
 
     def __init__(self, configs: Configs) -> None:
         super().__init__(configs)
         self.patch = tuple(self.config["patch_size"])
-        self.compression = self.vae.get("scale_factor_temporal", 4), self.vae.get("scale_factor_spatial", 8)
         self.largest_grid = (self.config.get("rope_max_seq_len", 1024),) * 3
-        self.defaults = {"height": 480, "width": 832, "num_frames": 81, "guidance_scale": 5.0, "fps": 16}
-        self.defaults |= {"num_inference_steps": 50, "max_sequence_length": TEXT_LENGTH}
+        self.defaults = {
+            "height": 480,
+            "width": 832,
+            "num_frames": 81,
+            "fps": 16,
+            "num_inference_steps": 50,
+            "guidance_scale": 5.0,
+            "max_sequence_length": TEXT_LENGTH,
+        }
         if "transformer_2" in configs:
             self.defaults |= {"boundary_ratio": self.index["boundary_ratio"], "guidance_scale_2": None}
         if self.index.get("expand_timesteps"):
-            self.image, self.timestep_per_token = "optional", True
+            self.image = "optional"
+            self.timestep_per_token = True
             self.defaults["fps"] = 24
         elif self.config["in_channels"] > self.vae["z_dim"]:
-            self.image = "required"
-            # A model with an image encoder reads as many images as it was trained on.
-            if self.config.get("pos_embed_seq_len"):
-                self.last_image = "required"
-            elif not self.config.get("image_dim"):
-                self.last_image = "optional"
+            self._require_images()
+
+    def _require_images(self) -> None:
+        """A model with an image encoder reads exactly as many images as it was trained on."""
+        self.image = "required"
+        width = self.config.get("image_dim")
+        if tokens_of_both := self.config.get("pos_embed_seq_len"):
+            self.last_image = "required"
+            self.image_embedding_shape = tokens_of_both // 2, self.config["image_dim"]
+        elif width:
+            self.image_embedding_shape = CLIP_TOKENS, width
+        else:
+            self.last_image = "optional"
 
     def check(self, settings: Settings) -> None:
         if self.config.get("added_kv_proj_dim") and settings.max_sequence_length != TEXT_LENGTH:
             raise InputError(f"Wan 2.1's image models need --max-sequence-length {TEXT_LENGTH}.")
 
-    def processor(self, path: AttentionPath) -> object:
-        return WanProcessor(path)
-
-    def shard(self, transformer: Any, path: AttentionPath) -> None:
-        shard_rope(transformer.rope, path, dim=1)
-        shard_timesteps(transformer, path)
-
-    def text_projections(self, block: Any, text: Tensor) -> dict[str, Tensor]:
-        if block.attn2.add_k_proj is None:
-            return super().text_projections(block, text)
-        image, text = text[:, :-TEXT_LENGTH], text[:, -TEXT_LENGTH:]
-        return {"to_k": text, "to_v": text, "add_k_proj": image, "add_v_proj": image}
-
     def embeddings(self, length: int) -> Shapes:
         return {"prompt_embeds": (length, self.config.get("text_dim", 4096))}
 
-    def arguments(self, pipe: Any, settings: Settings) -> dict[str, Any]:
+    def arguments(self, pipe: WanPipeline, settings: Settings) -> dict[str, object]:
         pipe.register_to_config(boundary_ratio=settings.boundary_ratio, expand_timesteps=self.timestep_per_token)
         return super().arguments(pipe, settings) | {"guidance_scale_2": settings.guidance_scale_2}
 
-    def vae_input(self, pipe: Any, latents: Tensor, settings: Settings) -> Tensor:
-        return denormalise(latents, pipe.vae)
+    def processor(self, attention: SelfAttention) -> object:
+        return WanProcessor(attention)
+
+    def token_inputs(self, transformer: WanTransformer3DModel) -> list[TokenInput]:
+        return [TokenInput(transformer.rope, OUTPUT, dim=1), TokenInput(transformer, "timestep", dim=1)]
+
+    def text_projections(self, block: nn.Module, text: Tensor) -> dict[str, Tensor]:
+        if block.get_submodule("attn2").add_k_proj is None:
+            return super().text_projections(block, text)
+        image, text = text[:, :-TEXT_LENGTH], text[:, -TEXT_LENGTH:]
+        return super().text_projections(block, text) | {"attn2.add_k_proj": image, "attn2.add_v_proj": image}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from fastvideo_cli.messages import InputError, RunError, flag
+from fastvideo_cli.messages import Cancelled, InputError, RunError, flag
 from fastvideo_cli.outputs.files import check_writable
 from fastvideo_cli.outputs.names import automatic_names
 from fastvideo_cli.outputs.record import read_record, record_path
@@ -30,7 +30,8 @@ class Target(NamedTuple):
 
 def workspace(video: Path) -> Path:
     """Holds the lock, the journal and the unfinished files of the run that is making `video`."""
-    return video.with_name(f".{hashlib.sha256(os.fsencode(video.stem.casefold())).hexdigest()[:16]}.journal")
+    name_hash = hashlib.sha256(os.fsencode(video.stem.casefold())).hexdigest()
+    return video.with_name(f".{name_hash[:16]}.journal")
 
 
 def named_file(output_path: str) -> Path | None:
@@ -55,9 +56,11 @@ def _is_free(video: Path, key: str) -> bool:
 
 def _choose_in_folder(settings: Settings, key: str) -> Path:
     """The name of this video or its journal, or else the first unused one. Another run's journal keeps its name."""
-    folder, unused = Path(settings.output_path), list[Path]()
+    folder = Path(settings.output_path)
+    unused: list[Path] = []
     check_writable(folder / next(automatic_names(settings)))
-    for video in (folder / name for name in automatic_names(settings)):
+    for name in automatic_names(settings):
+        video = folder / name
         owners = [path.stem for path in workspace(video).glob("*.owner")]
         if _holds(video, key) or (key in owners and _is_free(video, key)):
             return video
@@ -76,38 +79,62 @@ def _made_by(path: Path, setting: str, key: str) -> bool:
         return False
 
 
-def find_target(settings: Settings, key: str) -> Target:
-    if video := named_file(settings.output_path):
-        check_writable(video)
-        if not (settings.overwrite or _holds(video, key) or _is_free(video, key)):
-            taken = (
-                f"{video} exists, made with other settings or inputs"
-                if video.exists()
-                else f"{record_path(video)} exists, and is not this video's record"
-            )
-            raise InputError(f"{taken}. Choose another --output-path, or pass --overwrite.")
+def _check_named(video: Path, settings: Settings, key: str) -> None:
+    check_writable(video)
+    if settings.overwrite or _holds(video, key) or _is_free(video, key):
+        return
+    if video.exists():
+        problem = f"{video} exists, made with other settings or inputs"
     else:
-        video = _choose_in_folder(settings, key)
-    finished, taken_paths = _holds(video, key) and not settings.overwrite, {video, record_path(video)}
-    for name in (name for name in EXTRAS if getattr(settings, name)):
-        path = Path(getattr(settings, name))
+        problem = f"{record_path(video)} exists, and is not this video's record"
+    raise InputError(f"{problem}. Choose another --output-path, or pass --overwrite.")
+
+
+def extra_files(settings: Settings) -> dict[str, Path]:
+    """By the setting that names each."""
+    return {name: Path(getattr(settings, name)) for name in EXTRAS if getattr(settings, name)}
+
+
+def _check_extras(video: Path, settings: Settings, key: str) -> None:
+    taken = {video, record_path(video)}
+    for name, path in extra_files(settings).items():
         check_writable(path)
-        if path in taken_paths:
+        if path in taken:
             raise InputError(f"{flag(name)} {path} would replace another of this run's files. Choose another name.")
         if path.exists() and not settings.overwrite and not _made_by(path, name, key):
             raise InputError(f"{path} exists, from another run. Choose another {flag(name)}, or pass --overwrite.")
-        taken_paths.add(path)
-        finished &= path.exists()
-    return Target(video, finished)
+        taken.add(path)
+
+
+def find_target(settings: Settings, key: str) -> Target:
+    if video := named_file(settings.output_path):
+        _check_named(video, settings, key)
+    else:
+        video = _choose_in_folder(settings, key)
+    _check_extras(video, settings, key)
+    has_extras = all(path.exists() for path in extra_files(settings).values())
+    return Target(video, finished=_holds(video, key) and has_extras and not settings.overwrite)
+
+
+@contextmanager
+def _removed_when_done(folder: Path) -> Iterator[None]:
+    """An error or an interruption keeps the journal, so that the same command goes on from it."""
+    try:
+        yield
+    except Cancelled:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def claim(settings: Settings, key: str) -> Iterator[Target]:
-    """The target, locked against other runs. Its workspace is removed once the video is safe, and kept otherwise."""
+    """The target, locked against other runs. Its workspace is removed once the video is safe or cancelled."""
     while not (target := find_target(settings, key)).finished:
         folder = workspace(target.video)
         folder.mkdir(parents=True, exist_ok=True)
-        owner, lock = folder / f"{key}.owner", FileLock(folder / "lock")
+        owner = folder / f"{key}.owner"
+        lock = FileLock(folder / "lock")
         try:
             lock.acquire(timeout=1)  # long enough for a run that has just taken it to say who it is
         except Timeout:
@@ -118,8 +145,8 @@ def claim(settings: Settings, key: str) -> Iterator[Target]:
             # The run that held the lock before may have finished this video, or taken its name.
             if folder.exists() and find_target(settings, key) == target:
                 owner.touch()
-                yield target
-                shutil.rmtree(folder, ignore_errors=True)
+                with _removed_when_done(folder):
+                    yield target
                 return
         finally:
             lock.release()

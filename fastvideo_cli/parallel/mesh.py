@@ -82,7 +82,8 @@ class Mesh:
     ulysses: Group = Group()
     sequence: Group = Group()  # ring × Ulysses
     replica: Group = Group()  # the ranks of this replica, over gloo: for small objects and long waits
-    world: Group = Group()  # those of all replicas, likewise
+    steps: Group = Group()  # the same, for what they agree on between steps, where --timeout applies
+    world: Group = Group()  # those of all replicas, as `replica`
     weights: DeviceMesh | None = None  # the ranks of `sequence`, as FSDP takes them
 
 
@@ -159,7 +160,8 @@ def build_mesh(device: torch.device, settings: Parallel, world: Group) -> Mesh:
         ring=_group_of(mesh["ring"]),
         ulysses=_group_of(mesh["ulysses"]),
         sequence=_group_of(merged["sequence"]),
-        replica=_replica_group(world, settings.dp_size),
+        replica=world if settings.dp_size == 1 else _new_replica_group(world, settings.dp_size),
+        steps=_new_replica_group(world, settings.dp_size),
         world=world,
         weights=merged["sequence"],
     )
@@ -169,9 +171,9 @@ def _group_of(mesh_dim: DeviceMesh) -> Group:
     return Group.of(mesh_dim.get_group()) if mesh_dim.size() > 1 else Group()
 
 
-def _replica_group(world: Group, replicas: int) -> Group:
-    if replicas == 1:
-        return world
+def _new_replica_group(world: Group, replicas: int) -> Group:
+    if world.size == replicas:
+        return Group()
     own, _all = dist.new_subgroups(world.size // replicas, timeout=NO_TIMEOUT, backend="gloo", group_desc="control")
     return Group.of(own)
 
@@ -181,11 +183,12 @@ def init_mesh(device: torch.device, settings: Parallel) -> Mesh:
     if settings.num_gpus == 1:
         return Mesh(device)
     mesh = build_mesh(device, settings, init_world(device))
-    for group in (mesh.cfg, mesh.ring, mesh.ulysses, mesh.sequence):
-        if group.process_group is None:
-            continue
-        # NCCL connects a group at its first use, and takes device memory for it. Do that before any is measured.
-        all_sum(torch.zeros(1, device=device), group.process_group)
-        # A mesh's groups do not inherit the world's timeout.
-        group.process_group.set_timeout(timedelta(seconds=settings.timeout))
+    on_device = (mesh.cfg, mesh.ring, mesh.ulysses, mesh.sequence)
+    for group in on_device:
+        if group.process_group:
+            # NCCL connects a group at its first use, and takes device memory for it. Do that before any is measured.
+            all_sum(torch.zeros(1, device=device), group.process_group)
+    for group in (*on_device, mesh.steps):
+        if group.process_group:
+            group.process_group.set_timeout(timedelta(seconds=settings.timeout))
     return mesh

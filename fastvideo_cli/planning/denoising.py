@@ -4,19 +4,24 @@ kind, and the results are multiplied out."""
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from fastvideo_cli.attention.schedule import Schedule
 from fastvideo_cli.attention.strategy import Strategy, Windows
-from fastvideo_cli.denoise.generation import Denoiser, stale_kv_bytes
-from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.denoise.accelerate import accelerate
+from fastvideo_cli.denoise.cross_attention_cache import Precomputed
+from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.denoise.hooks import running_generation
+from fastvideo_cli.denoise.sampler import PipelineSampler
 from fastvideo_cli.engine.components import Components
 from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.memory import cross_attention_bytes, stale_kv_bytes
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Group, Mesh, build_mesh
 from fastvideo_cli.planning.profile import Profile
@@ -26,7 +31,13 @@ from fastvideo_cli.planning.weightless import blank_embeddings, made_up_weights,
 from fastvideo_cli.weights.build import WeightSpec, build_transformer
 
 MOST_ROWS = 8  # of a strategy's distinct rows of windows; more are sampled
-Kind = tuple[Windows, bool]  # a layer's windows, and whether its keys are old
+
+
+class Kind(NamedTuple):
+    """Of one layer's attention in one step."""
+
+    windows: Windows
+    stale_kv: bool
 
 
 @dataclass(frozen=True)
@@ -41,12 +52,23 @@ class Denoising:
     gather_seconds: float  # for one call, if the weights are sharded
 
 
+@dataclass
+class TracedStep:
+    in_blocks: list[Cost]  # for each list of blocks, the cost of one block over all of the step's calls
+    outside: Cost
+    calls: int = 0
+    vae_shape: torch.Size = field(default_factory=torch.Size)
+    encoded_shape: torch.Size | None = None
+    caches_cross_attention: bool = False
+
+
 @contextmanager
 def fake_mesh(job: Job) -> Iterator[Mesh]:
     """The first rank of one replica, which holds the largest share of uneven tokens and heads."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    if (ranks := job.settings.num_gpus // job.settings.dp_size) == 1:
+    ranks = job.settings.num_gpus // job.settings.dp_size
+    if ranks == 1:
         yield Mesh(META)
         return
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
@@ -56,121 +78,145 @@ def fake_mesh(job: Job) -> Iterator[Mesh]:
         dist.destroy_process_group()
 
 
-def _size(module: nn.Module) -> int:
+def _weight_bytes(module: nn.Module) -> int:
     return sum(x.nbytes for x in module.parameters())
 
 
-def _kinds(job: Job, family: Family) -> list[Counter[Kind]]:
+def _count_kinds(job: Job, family: Family) -> list[Counter[Kind]]:
     """For each list of blocks, how many of the run's layers and steps are of each kind."""
     schedule, settings = job.schedule(family), job.settings
     clip_all = cache(lambda windows: tuple(map(schedule.tiling.clip, windows)))
-    kinds = {
-        (step, layer): (
-            clip_all(schedule.windows(step, layer)),
-            settings.kv_exchange != "fresh" and step >= settings.warmup,
-        )
-        for step in range(schedule.steps)
-        for layer in range(family.layers)
-    }
+    kinds = {}
+    for step in range(schedule.steps):
+        stale_kv = settings.kv_exchange != "fresh" and step >= settings.warmup
+        for layer in range(family.layers):
+            kinds[step, layer] = Kind(clip_all(schedule.windows(step, layer)), stale_kv)
     if len(set(kinds.values())) > MOST_ROWS:
-        sparse = sorted(
-            (key for key, kind in kinds.items() if set(kind[0]) != {schedule.tiling.tiles}),
-            key=lambda key: sum(map(schedule.tiling.density, kinds[key][0])),
-        )
-        # Each row is replaced by the middle one of those that are about as dense.
-        middles = [kinds[sparse[(2 * n + 1) * len(sparse) // (2 * MOST_ROWS)]][0] for n in range(MOST_ROWS)]
-        kinds |= {key: (middles[n * MOST_ROWS // len(sparse)], kinds[key][1]) for n, key in enumerate(sparse)}
-    first = family.config["num_layers"]
-    counts = [
-        Counter(kind for (_, layer), kind in kinds.items() if (layer >= first) == single) for single in (False, True)
-    ]
-    return counts[: len(family.block_lists)]
+        kinds |= _sampled_sparse_kinds(kinds, schedule)
+
+    list_of_layer = [number for number, count in enumerate(family.block_counts) for _ in range(count)]
+    counts = [Counter[Kind]() for _ in family.block_counts]
+    for (_, layer), kind in kinds.items():
+        counts[list_of_layer[layer]][kind] += 1
+    return counts
+
+
+def _sampled_sparse_kinds(kinds: dict[tuple[int, int], Kind], schedule: Schedule) -> dict[tuple[int, int], Kind]:
+    """Each sparse row of windows is replaced by the middle one of those that are about as dense."""
+    tiling = schedule.tiling
+    sparse = [place for place, kind in kinds.items() if set(kind.windows) != {tiling.tiles}]
+    sparse.sort(key=lambda place: sum(map(tiling.density, kinds[place].windows)))
+    sampled = {}
+    for rank, place in enumerate(sparse):
+        bucket = rank * MOST_ROWS // len(sparse)
+        middle = sparse[(2 * bucket + 1) * len(sparse) // (2 * MOST_ROWS)]
+        sampled[place] = Kind(kinds[middle].windows, kinds[place].stale_kv)
+    return sampled
 
 
 def _job_of_kind(job: Job, kind: Kind, layers: int) -> Job:
-    """Old keys take three steps, of which the second is typical."""
-    windows, old = kind
-    changes: dict[str, Any] = {
-        "num_inference_steps": 3 if old else 1,
+    """Stale keys take three steps, of which the second is typical."""
+    changes: dict[str, object] = {
         "timesteps": None,
         "scheduler": None,
         "flow_shift": 1.0,
         "dense_steps": 0,
         "warmup_steps": 1,
     }
-    changes |= {"cache_threshold": 0} if old else {"kv_exchange": "fresh"}
-    return replace(job, settings=job.settings.model_copy(update=changes), strategy=Strategy(((windows,) * layers,)))
+    if kind.stale_kv:
+        changes |= {"num_inference_steps": 3, "cache_threshold": 0}
+    else:
+        changes |= {"num_inference_steps": 1, "kv_exchange": "fresh"}
+    one_step = (kind.windows,) * layers
+    return replace(job, settings=job.settings.model_copy(update=changes), strategy=Strategy((one_step,)))
 
 
-class _ShortModel:
-    """The real pipeline and denoiser, with one block of each kind."""
+class ShortModel:
+    """The real pipeline and speed-ups, with one block in each list."""
 
-    def __init__(self, job: Job, family: Family, parts: Components, mesh: Mesh, tracer: Tracer) -> None:
-        one_each = {"num_layers": 1} | ({"num_single_layers": 1} if len(family.block_lists) > 1 else {})
-        short = self.family = type(family)({**family.configs, "transformer": {**family.config, **one_each}})
+    def __init__(self, job: Job, family: Family, components: Components, mesh: Mesh, tracer: Tracer) -> None:
+        self.job = job
+        self.family = family.with_block_counts([1] * len(family.block_counts))
+        self.components = components
+        self.mesh = mesh
+        self.tracer = tracer
         settings = job.settings.model_copy(update={"compile": False, "shard_weights": False})
-        spec = WeightSpec(short.config, made_up_weights(short, lambda x: x))
-        self.job, self.components, self.tracer = job, parts, tracer
-        self.transformer = build_transformer(spec, short, settings, mesh, META)
-        self.denoiser = Denoiser([self.transformer], short, settings, mesh, Offload("none", settings, META))
-        self.denoiser.path.attend = tracer.attend
-        self.blocks, self.clock = short.blocks(self.transformer), self.denoiser.path.clock
-        self.clock.on_step.append(lambda: self.marks.append(Cost(tracer.cost)))
+        spec = WeightSpec(self.family.config, made_up_weights(self.family, lambda x: x))
+        self.transformer = build_transformer(spec, self.family, settings, mesh, META)
+        self.wrapper = accelerate(self.transformer, self.family, settings)
+        self.blocks = self.family.blocks(self.transformer)
+        self._traced = TracedStep([], Cost())
+        self._cost_at_start = Cost()
         for number, block in enumerate(self.blocks):
-            block.forward = partial(self._measure, block.forward, number)
+            # The text's projections run in a hook before their block, and belong to its cost.
+            projections = [module.layer for module in block.modules() if isinstance(module, Precomputed)]
+            for module in (block, *projections):
+                module.register_forward_pre_hook(self._start_measuring)
+                module.register_forward_hook(partial(self._stop_measuring, number), prepend=True)
 
-    def _measure(self, forward: Any, number: int, *args: Any, **kwargs: Any) -> Any:
-        tracer, start = self.tracer, Cost(self.tracer.cost)
-        tracer.traffic = tracer.efficiency.compiled_traffic if self.job.settings.compile else 1
-        output, tracer.traffic = forward(*args, **kwargs), 1
-        if self.clock.step == self.clock.steps // 2:
-            self.in_blocks[number].add(tracer.cost.since(start))
-            self.calls += number == 0
-        return output
+    def trace_step(self, kind: Kind) -> TracedStep:
+        job, family, tracer = _job_of_kind(self.job, kind, len(self.blocks)), self.family, self.tracer
+        traced = self._traced = TracedStep([Cost() for _ in self.blocks], Cost())
+        pipe = weightless_pipeline(self.components, self.wrapper, family, job, META)
+        generation = Generation.for_job(job, family, "counted", self.mesh, int(tracer.profile.memory_bytes))
+        generation.attention_config = replace(generation.attention_config, kernel=tracer.attend)
+        cost_at_step = [Cost(tracer.cost)]
+        generation.on_step = lambda _: cost_at_step.append(Cost(tracer.cost))
+        with tracer.running():
+            sampler = PipelineSampler(pipe, blank_embeddings(family, job.settings, META))
+            (latents,) = sampler(job, generation)
+            vae_input = family.vae_input(self.components["vae"], latents.video, job.settings, generation.generator)
 
-    def step(self, kind: Kind) -> tuple[list[Cost], Cost]:
-        """A step's cost in each block, and outside them."""
-        job, family = _job_of_kind(self.job, kind, len(self.blocks)), self.family
-        self.pipe = weightless_pipeline(self.components, self.transformer, family, job, META)
-        self.marks: list[Cost] = [Cost(self.tracer.cost)]
-        self.in_blocks: list[Cost] = [Cost() for _ in self.blocks]
-        self.calls: int = 0
-        with self.tracer.running():
-            embeddings = blank_embeddings(family, job.settings, META)
-            latents = self.denoiser.run(self.pipe, job, embeddings, "counted", int(self.tracer.profile.memory_bytes))
-            self.vae_shape = family.vae_input(self.pipe, latents, job.settings).shape
-        middle = self.clock.steps // 2
-        outside = self.marks[middle + 1].since(self.marks[middle])
-        for cost in self.in_blocks:
-            outside.add(cost, -1)
-        return self.in_blocks, outside
+        middle = job.settings.num_inference_steps // 2
+        traced.outside = cost_at_step[middle + 1].since(cost_at_step[middle])
+        for cost in traced.in_blocks:
+            traced.outside.add(cost, -1)
+        traced.vae_shape = vae_input.shape
+        traced.encoded_shape = pipe.vae.encoded_shape if job.images else None
+        traced.caches_cross_attention = generation.cross_attention_cache.enabled
+        return traced
 
-    def prompt_key_bytes(self) -> int:
-        """Of one layer."""
-        settings, family = self.job.settings, self.family
-        kept = self.denoiser.prompt_keys.enabled and bool(family.text_projections(self.blocks[0], torch.empty(0, 0)))
-        branches = 2 if settings.guided and not settings.cfg_parallel else 1
-        row = family.heads * family.head_dim * self.transformer.dtype.itemsize
-        return kept * branches * 2 * settings.max_sequence_length * row
+    def _start_measuring(self, *_: object) -> None:
+        self._cost_at_start = Cost(self.tracer.cost)
+        if self.job.settings.compile:
+            self.tracer.traffic = self.tracer.efficiency.compiled_traffic
+
+    def _stop_measuring(self, number: int, module: nn.Module, *_: object) -> None:
+        self.tracer.traffic = 1
+        position = running_generation().position
+        if position.step != position.steps // 2:
+            return
+        self._traced.in_blocks[number].add(self.tracer.cost.since(self._cost_at_start))
+        if module is self.blocks[0]:
+            self._traced.calls += 1
 
 
-def trace_denoising(job: Job, family: Family, parts: Components, profile: Profile) -> Denoising:
-    settings, steps, kinds = job.settings, job.settings.num_inference_steps, _kinds(job, family)
-    tracer, total = Tracer(profile, settings.num_gpus), Cost()
+def trace_denoising(job: Job, family: Family, components: Components, profile: Profile) -> Denoising:
+    settings, steps = job.settings, job.settings.num_inference_steps
+    counts_by_list = _count_kinds(job, family)
+    tracer = Tracer(profile, settings.num_gpus)
+    total = Cost()
     with fake_mesh(job) as mesh:
-        model = _ShortModel(job, family, parts, mesh, tracer)
-        for kind in kinds[0] + kinds[-1]:
-            in_blocks, outside = model.step(kind)
-            for cost, counts in zip(in_blocks, kinds):
+        model = ShortModel(job, family, components, mesh, tracer)
+        for kind in sum(counts_by_list, Counter[Kind]()):
+            traced = model.trace_step(kind)
+            for cost, counts in zip(traced.in_blocks, counts_by_list):
                 total.add(cost, counts[kind])
-        total.add(outside, steps)
+        total.add(traced.outside, steps)
+        calls = traced.calls * steps
 
-        block_sizes = list(map(_size, model.blocks))
-        sizes = [size for size, counts in zip(block_sizes, kinds) for _ in range(counts.total() // steps)]
-        others, calls = _size(model.transformer) - sum(block_sizes), model.calls * steps
-        gathers = [size * (1 - 1 / settings.sp_size) for size in (others, *sizes) if settings.shard_weights]
-        total.add({"collectives": len(gathers), "bytes_received": sum(gathers)}, calls)
-        gather_seconds = sum(tracer.transfer_seconds(size, mesh.sequence.process_group) for size in gathers)
-    peak = tracer.peak + (family.layers - 1) * model.prompt_key_bytes() + stale_kv_bytes(job, family)
-    encoded = getattr(model.pipe, "encoded_shape", None)
-    return Denoising(total, peak, sizes, others, calls, model.vae_shape, encoded, gather_seconds)
+        block_bytes: list[int] = []
+        for block, count in zip(model.blocks, family.block_counts):
+            block_bytes += [_weight_bytes(block)] * count
+        other_bytes = _weight_bytes(model.transformer) - sum(map(_weight_bytes, model.blocks))
+        sharded = [other_bytes, *block_bytes] if settings.shard_weights else []
+        gathered = [size * (1 - 1 / settings.sp_size) for size in sharded]
+        total.add({"collectives": len(gathered), "bytes_received": sum(gathered)}, calls)
+        gather_seconds = sum(tracer.transfer_seconds(size, mesh.sequence.process_group) for size in gathered)
+
+    peak = tracer.peak + stale_kv_bytes(job, family)
+    if traced.caches_cross_attention:  # the trace held that of its own layers
+        peak += cross_attention_bytes(family, settings) - cross_attention_bytes(model.family, settings)
+    return Denoising(
+        total, peak, block_bytes, other_bytes, calls, traced.vae_shape, traced.encoded_shape, gather_seconds
+    )

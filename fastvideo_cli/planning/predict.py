@@ -75,7 +75,7 @@ class Planner:
     def _trace_decoding(self, shape: torch.Size, ranks: int, free_bytes: int) -> Stage:
         vae = self.components["vae"]
         latents = torch.empty(shape, dtype=vae.dtype, device=META)
-        return trace_decoding(vae, latents, self.family, ranks, free_bytes, self.profile)
+        return trace_decoding(vae, latents, self.family, self.settings, ranks, free_bytes, self.profile)
 
     def layouts(self, overrides: Overrides) -> list[Layout]:
         """Those that agree with `overrides`."""

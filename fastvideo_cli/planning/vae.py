@@ -1,19 +1,25 @@
 """The cost of encoding an image and of decoding the video."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import ceil
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastvideo_cli.engine.decode import first_split
+from fastvideo_cli.denoise.wrapper import Wrapper
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
+from fastvideo_cli.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
 
 TRACED_CHUNKS = 3  # a causal VAE's caches are full by then
 
@@ -23,43 +29,64 @@ class Stage(NamedTuple):
     peak: int = 0
 
 
-@contextmanager
-def _repeating(module: Any, tracer: Tracer) -> Iterator[None]:
-    """A VAE works through a video in equal chunks. Trace the first few, and charge the others alike."""
-    inner, seen, last = module.forward, Counter[torch.Size](), dict[torch.Size, tuple[Cost, torch.Size, Any]]()
+class TracedChunk(NamedTuple):
+    cost: Cost
+    output_shape: torch.Size
+    other_outputs: int
 
-    def forward(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        seen[x.shape] += 1
-        if seen[x.shape] > TRACED_CHUNKS:
-            cost, shape, rest = last[x.shape]
-            tracer.cost.add(cost)
-            return (x.new_empty(shape), *rest) if rest else x.new_empty(shape)
-        start, output = Cost(tracer.cost), inner(x, *args, **kwargs)
-        first, *rest = output if isinstance(output, tuple) else (output,)
-        last[x.shape] = tracer.cost.since(start), first.shape, [None] * len(rest)
+
+class ChunkRepeater(Wrapper):
+    """A VAE works through a video in equal chunks. This traces the first few, and charges the others alike."""
+
+    def __init__(self, module: ModelMixin, tracer: Tracer) -> None:
+        super().__init__(module)
+        self.tracer = tracer
+        self.seen = Counter[torch.Size]()
+        self.last_traced: dict[torch.Size, TracedChunk] = {}
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        self.seen[x.shape] += 1
+        if self.seen[x.shape] > TRACED_CHUNKS:
+            chunk = self.last_traced[x.shape]
+            self.tracer.cost.add(chunk.cost)
+            empty = x.new_empty(chunk.output_shape)
+            return (empty, *[None] * chunk.other_outputs) if chunk.other_outputs else empty
+        start = Cost(self.tracer.cost)
+        output = self.module(x, *args, **kwargs)
+        first, *others = output if isinstance(output, tuple) else (output,)
+        self.last_traced[x.shape] = TracedChunk(self.tracer.cost.since(start), first.shape, len(others))
         return output
 
-    module.forward = forward
+
+@contextmanager
+def _repeating(vae: ModelMixin, half: str, tracer: Tracer) -> Iterator[None]:
+    stock = getattr(vae, half)
+    setattr(vae, half, ChunkRepeater(stock, tracer))
     try:
         yield
     finally:
-        del module.forward
+        setattr(vae, half, stock)
 
 
-def trace_encoding(vae: Any, shape: torch.Size, profile: Profile) -> Stage:
+def trace_encoding(vae: ModelMixin, shape: torch.Size, profile: Profile) -> Stage:
     tracer = Tracer(profile, 1)
-    with tracer.running(), _repeating(vae.encoder, tracer):
-        type(vae).encode(vae, torch.empty(shape, dtype=vae.dtype, device=META))
+    with tracer.running(), _repeating(vae, "encoder", tracer):
+        vae.encode(torch.empty(shape, dtype=vae.dtype, device=META))
     return Stage(tracer.cost.seconds, tracer.peak)
 
 
-def trace_decoding(vae: Any, latents: Tensor, family: Family, ranks: int, free: int, profile: Profile) -> Stage:
+def trace_decoding(
+    vae: ModelMixin, latents: Tensor, family: Family, settings: Settings, ranks: int, free: int, profile: Profile
+) -> Stage:
     """One piece is traced. As in a run, pieces shrink until they fit."""
-    split = first_split(vae, latents, family, ranks, free)
+    split = family.decoder(vae, latents, settings, ranks, free)
     while True:
-        tracer, regions = Tracer(profile, ranks), split.regions()
-        with tracer.running(), _repeating(vae.decoder, tracer):
+        tracer = Tracer(profile, ranks)
+        regions = split.regions()
+        with tracer.running(), _repeating(vae, "decoder", tracer):
             split.decode(regions[len(regions) // 2])
-        if tracer.peak <= free or free <= 0 or (smaller := split.smaller()) is None:
-            return Stage(tracer.cost.seconds * ceil(len(regions) / ranks), tracer.peak)
+        smaller = split.smaller()
+        if tracer.peak <= free or free <= 0 or smaller is None:
+            pieces_per_rank = ceil(len(regions) / ranks)
+            return Stage(tracer.cost.seconds * pieces_per_rank, tracer.peak)
         split = smaller

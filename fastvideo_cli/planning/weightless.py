@@ -1,52 +1,56 @@
-"""A model's real pipeline from its configs alone, for benchmarks and plans."""
+"""A model's real pipeline from its configs alone, for plans and benchmarks."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastvideo_cli.engine.components import Components, assemble
-from fastvideo_cli.jobs.dtypes import narrow_decoder
+from fastvideo_cli.denoise.cfg_parallel import NEGATIVE
+from fastvideo_cli.denoise.wrapper import Wrapper
+from fastvideo_cli.engine.components import Components, new_pipeline
+from fastvideo_cli.engine.image_encoders import encoder_output
+from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
 from fastvideo_cli.jobs.job import Job, with_strategy
-from fastvideo_cli.jobs.memory import component_dtype
 from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
-from fastvideo_cli.models.family import Configs, Family
-from fastvideo_cli.models.wan_decoder import speed_up_vae
+from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model
 from fastvideo_cli.weights.files import Weights, component_class
 
+if TYPE_CHECKING:
+    from diffusers import DiffusionPipeline
+
 
 def describe(source: str) -> Family:
     """A preset's model needs no network; any other needs only its config files."""
-    return detect((shipped_checkpoint(source) or open_checkpoint(source)).configs, source)
+    checkpoint = shipped_checkpoint(source) or open_checkpoint(source)
+    return detect(checkpoint.configs, source)
 
 
 def with_layers(family: Family, layers: int) -> Family:
     """The same model with fewer blocks, keeping the share of each kind."""
-    single = family.config.get("num_single_layers", 0) * layers // family.layers
-    config = {**family.config, "num_layers": layers - single}
-    if "num_single_layers" in config:
-        config["num_single_layers"] = single
-    configs: Configs = {**family.configs, "transformer": config}
-    return type(family)(configs)
+    later_counts = [count * layers // family.layers for count in family.block_counts[1:]]
+    return family.with_block_counts([layers - sum(later_counts), *later_counts])
 
 
 def blank_job(overrides: Overrides, family: Family) -> Job:
+    """It needs no prompt, and its images are black."""
     overrides, strategy, _ = with_strategy(overrides, family)
     settings = resolve(overrides, family)
-    needs = {"image": family.image, "last_image": family.last_image}
-    names = [
-        name for name, need in needs.items() if need == "required" or (need != "never" and f"{name}_path" in overrides)
-    ]
-    images = {name: Image.new("RGB", (settings.width, settings.height)) for name in names}
-    return Job(settings, strategy, images, {})
+    images = {}
+    for name, need in (("image", family.image), ("last_image", family.last_image)):
+        if need == "required" or (need == "optional" and f"{name}_path" in overrides):
+            images[name] = Image.new("RGB", (settings.width, settings.height))
+    return Job(settings, strategy, images, fingerprints={})
 
 
 class MadeUp(dict[str, Tensor]):
@@ -66,52 +70,69 @@ def made_up_weights(family: Family, make: Callable[[Tensor], Tensor]) -> Weights
 
 def blank_embeddings(family: Family, settings: Settings, device: torch.device) -> dict[str, Tensor]:
     """Of a prompt that fills its length."""
-
-    def blank(name: str, shape: tuple[int, ...]) -> Tensor:
-        if "mask" in name:
-            return torch.ones(1, *shape, dtype=torch.long, device=device)
-        return torch.randn(1, *shape, dtype=DTYPES[settings.dtype], device=device)
-
-    shapes = family.embeddings(settings.max_sequence_length)
-    return {
-        prefix + name: blank(name, shape)
-        for prefix in ("", "negative_")[: 1 + settings.guided]
-        for name, shape in shapes.items()
-    }
+    embeddings = {}
+    for prefix in ("", NEGATIVE) if settings.guided else ("",):
+        for name, shape in family.embeddings(settings.max_sequence_length).items():
+            if "mask" in name:
+                embeddings[prefix + name] = torch.ones(1, *shape, dtype=torch.long, device=device)
+            else:
+                embeddings[prefix + name] = torch.randn(1, *shape, dtype=DTYPES[settings.dtype], device=device)
+    return embeddings
 
 
 def weightless_components(family: Family, settings: Settings) -> Components:
     """All but the transformers and the encoders. The VAE is on the meta device."""
-    vae = dict(family.vae)
-    if "z_dim" in vae:
-        vae |= {"latents_mean": [0.0] * vae["z_dim"], "latents_std": [1.0] * vae["z_dim"]}
-    small = {name: family.configs[name] for name in ("scheduler", "guider") if name in family.configs}
-    parts = {
-        name: component_class("diffusers", config["_class_name"]).from_config(dict(config))
-        for name, config in small.items()
-    }
-    parts["vae"] = torch.nn.Module.to(empty_model(vae), component_dtype("vae", family, settings))
-    narrow_decoder(parts["vae"], family, settings)
-    speed_up_vae(parts["vae"])
-    return parts
+    vae = nn.Module.to(empty_model(family.vae), component_dtype("vae", family, settings))
+    family.prepare_vae(vae, decoder_dtype(family, settings))
+    components: Components = {"vae": vae}
+    for name in ("scheduler", "guider"):
+        if config := family.configs.get(name):
+            components[name] = component_class("diffusers", config["_class_name"]).from_config(dict(config))
+    return components
 
 
-def weightless_pipeline(parts: Components, transformer: Any, family: Family, job: Job, device: torch.device) -> Any:
-    """Images encode to zeros. The shape that the VAE was asked to encode is left in `pipe.encoded_shape`."""
-    from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
-    from diffusers.models.modeling_outputs import AutoencoderKLOutput
+class BlankVAE(Wrapper):
+    """Encodes to zeros, and remembers the shape that it was asked to encode."""
 
-    experts = {name: transformer for name in family.configs if name.startswith("transformer")}
-    pipe = assemble(parts | experts, family, bool(job.images))
-    (time, space), config = family.compression, pipe.vae.config
+    def __init__(self, vae: nn.Module, family: Family, device: torch.device) -> None:
+        super().__init__(vae)
+        self.family = family
+        self.output_device = device
+        self.encoded_shape: torch.Size | None = None
 
-    def encode(pixels: Tensor) -> Any:
-        pipe.encoded_shape = _, _, frames, height, width = pixels.shape
-        channels = 2 * (config.get("z_dim") or config.latent_channels)
-        moments = torch.zeros(1, channels, (frames - 1) // time + 1, height // space, width // space, device=device)
-        return AutoencoderKLOutput(DiagonalGaussianDistribution(moments))
+    def encode(self, pixels: Tensor) -> object:
+        self.encoded_shape = pixels.shape
+        frames, height, width = pixels.shape[2:]
+        scale = self.family.compression[1]
+        latent_size = self.family.latent_frames(frames), height // scale, width // scale
+        channels = 2 * self.family.latent_channels(self.module)
+        return encoder_output(torch.zeros(1, channels, *latent_size, device=self.output_device))
 
-    pipe.vae.encode = encode
-    tokens = (family.config.get("pos_embed_seq_len") or 514) // 2
-    pipe.encode_image = lambda *_: torch.zeros(len(job.images), tokens, family.config["image_dim"], device=device)
-    return pipe
+
+class BlankImageEncoder(nn.Module):
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        super().__init__()
+        self.shape = shape
+        self.device = device
+
+    def forward(self, **_: object) -> SimpleNamespace:
+        zeros = torch.zeros(self.shape, device=self.device)
+        return SimpleNamespace(hidden_states=(zeros, zeros))
+
+
+class BlankImageProcessor:
+    def __call__(self, **_: object) -> SimpleNamespace:
+        return SimpleNamespace(to=lambda device: {})
+
+
+def weightless_pipeline(
+    components: Components, transformer: nn.Module, family: Family, job: Job, device: torch.device
+) -> DiffusionPipeline:
+    """`transformer` stands for every expert. With an image, the pipeline's VAE is a `BlankVAE`."""
+    components = components | {name: transformer for name in EXPERTS if name in family.configs}
+    if job.images:
+        components["vae"] = BlankVAE(components["vae"], family, device)
+    if family.image_embedding_shape:
+        components["image_encoder"] = BlankImageEncoder((len(job.images), *family.image_embedding_shape), device)
+        components["image_processor"] = BlankImageProcessor()
+    return new_pipeline(components, family, with_image=bool(job.images))

@@ -118,6 +118,8 @@ def _compose_yaml(text: str, source: object) -> yaml.Node | None:
     try:
         _check_yaml_size(text, source)
         return yaml.compose(text, yaml.SafeLoader)
+    except InputError:
+        raise
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         reason = str(error).replace('in "<unicode string>",', "at")
         one_line = " ".join(reason.split())

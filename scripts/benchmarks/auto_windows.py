@@ -10,6 +10,7 @@ from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.auto import SAMPLED_QUERIES
 from fastvideo_cli.attention.schedule import INTERVAL, count_dense_steps
 from fastvideo_cli.attention.window_errors import ErrorEstimator
+from fastvideo_cli.denoise.hooks import running_generation
 from fastvideo_cli.parallel.mesh import Mesh
 from tile_attn.backends import attend
 from tile_attn.geometry import Tiling
@@ -19,18 +20,18 @@ from tile_attn.plan import Plan
 def true_errors(budget: float) -> torch.Tensor:
     """Of every head in every layer, branch and step after the dense ones, on all queries."""
     generator, errors = VideoGenerator.from_pretrained(config="demo", device="cpu"), []
-    path = generator._engine.denoiser.path
 
     def checked(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, plan: Plan, **options: Any) -> torch.Tensor:
         out = attend(q, k, v, plan, **options)
-        if path.clock.step >= count_dense_steps(path.settings.dense_steps, path.clock.steps):
+        generation = running_generation()
+        dense_steps = count_dense_steps(generation.attention_config.settings.dense_steps, generation.position.steps)
+        if generation.position.step >= dense_steps:
             dense = attend(q, k, v, Plan(plan.tiling, (plan.tiling.tiles,) * q.shape[2]), **options)
             errors.append(((out - dense).square().sum((0, 1, 3)) / dense.square().sum((0, 1, 3))).sqrt())
         return out
 
-    path.attend = checked
     for number, prompt in enumerate(DEMO_PROMPTS[::3]):
-        run(generator, {"prompt": prompt, "seed": 100 + number, "max_attention_error": budget})
+        run(generator, {"prompt": prompt, "seed": 100 + number, "max_attention_error": budget}, kernel=checked)
     return torch.cat(errors)
 
 

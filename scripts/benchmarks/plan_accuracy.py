@@ -31,7 +31,12 @@ def compare(preset: str, settings: dict[str, Any]) -> None:
     job = blank_job(merge(given), family)
     predicted = Planner(family, load_profile(sys.argv[1]), given).predict_all()[0].denoising
     seconds = time_ours(family, typical_steps(job, 1, 2), Mesh(CPU))["seconds"]
-    peak = peak_of(lambda: random_model(family, job, Mesh(CPU))[1]())
+
+    def build_and_run() -> object:
+        sampler, generation = random_model(family, job, Mesh(CPU))
+        return next(sampler(job, generation))
+
+    peak = peak_of(build_and_run)
     held = predicted["activation_bytes"] + predicted["weight_bytes"]
     print(
         f"{preset} {job.settings.attention}: {predicted['seconds']:.2f} s predicted, {seconds:.2f} s measured "

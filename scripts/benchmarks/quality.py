@@ -8,6 +8,7 @@ PSNR is of the decoded frames before H.264, averaged over the prompts.
 
 import argparse
 import json
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -16,10 +17,13 @@ from typing import Any
 import torch
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.attention.path import Attend
 from fastvideo_cli.attention.window_errors import candidates
-from fastvideo_cli.engine.components import assemble
-from fastvideo_cli.engine.decode import to_bytes
-from tile_attn.backends import choose_backend
+from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.engine.record import Stages, skipped_steps
+from fastvideo_cli.jobs.backend import backend_for
+from fastvideo_cli.parallel import devices
+from tile_attn.backends import attend
 
 DEMO_PROMPTS = [
     f"{scene} drifting {way}" for scene, way in product(("clouds", "lava", "waves", "aurora"), ("left", "up", "down"))
@@ -28,18 +32,22 @@ Point = tuple[str, str, float, float]  # method, setting, share of the work that
 
 
 @torch.no_grad()
-def run(generator: VideoGenerator, settings: dict[str, Any]) -> tuple[torch.Tensor, float]:
+def run(generator: VideoGenerator, settings: dict[str, Any], kernel: Attend = attend) -> tuple[torch.Tensor, float]:
     """The frames, and the share of dense self-attention that was computed."""
-    engine, job = generator._engine, generator._model.job(settings)
-    family, device = engine.family, engine.mesh.device
-    pipe = assemble(engine.components, family, with_image=False)
-    embeddings = engine.mesh.replica.run_on_rank0(lambda: engine._encode(pipe, job.settings), device)
-    backend = choose_backend("auto", device, pipe.transformer.dtype, family.head_dim, job.settings.attention_precision)
-    latents = engine.denoiser.run(pipe, job, embeddings, backend, engine._free_memory())
-    calls = job.settings.num_inference_steps * (1 + job.settings.guided)
-    skipped = sum(map(len, engine.denoiser.cache.skipped.values())) / calls * (1 - 1 / family.layers)
-    frames = to_bytes(family.decode(pipe.vae, family.vae_input(pipe, latents, job.settings))).cpu()
-    return frames, engine.denoiser.path.schedule.density() * (1 - skipped)
+    engine = generator._engine
+    family, mesh = engine.family, engine.mesh
+    job = engine.model.job(settings)
+    backend = backend_for(job, family, mesh.device)
+    generation = Generation.for_job(job, family, backend, mesh, devices.free_memory(mesh.device))
+    generation.attention_config = replace(generation.attention_config, kernel=kernel)
+    latents = engine.denoise(job, generation, Stages(mesh.device))
+    frames, _ = engine.decode(latents, job.settings, generation.generator)
+    assert frames is not None and generation.schedule
+
+    samples = job.settings.num_inference_steps * sum(map(len, family.branches(job.settings)))
+    skipped = sum(map(len, skipped_steps(generation, job.settings, mesh).values()))
+    saved_by_cache = skipped / samples * (1 - 1 / family.layers)
+    return frames, generation.schedule.density() * (1 - saved_by_cache)
 
 
 def psnr(videos: list[torch.Tensor], exact: list[torch.Tensor]) -> float:
@@ -72,7 +80,9 @@ def main() -> None:
     options = parser.parse_args()
     generator = VideoGenerator.from_pretrained(config=options.config or "demo")
     prompts = Path(options.prompts).read_text().splitlines() if options.prompts else DEMO_PROMPTS
-    tiling = generator._model.job({"prompt": "a", "attention": "sta"}).schedule(generator._model.family).tiling
+    tiling = (
+        generator._engine.model.job({"prompt": "a", "attention": "sta"}).schedule(generator._engine.model.family).tiling
+    )
     windows = [tuple(map(int, text.split(","))) for text in options.windows or ()] or candidates(tiling)[:-1]
     dense = {"attention": "dense"}
     trials: list[tuple[str, str, dict[str, Any]]] = [

@@ -9,10 +9,10 @@ from functools import partial
 
 import torch
 
-from fastvideo_cli.attention.blocks import count_tokens, ring_tiles
-from fastvideo_cli.attention.ring import Keys
+from fastvideo_cli.attention.blocks import ring_tiles
+from fastvideo_cli.attention.ring import LocalKV
 from fastvideo_cli.attention.strategy import read_strategy
-from fastvideo_cli.bench.step import Meter
+from fastvideo_cli.bench.meter import Meter
 from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.parallel.mesh import init_world
 from tile_attn.geometry import Tiling, Triple
@@ -23,12 +23,12 @@ TILING = Tiling((30, 48, 80), (6, 8, 8))
 def count(published: Counter[Triple]) -> int:
     """Heads travel apart, so a strategy's bytes are those of its windows, each weighted by its heads."""
     ring, meter, received = init_world(cpu := torch.device("cpu")), Meter(cpu, steps=1), {}
-    keys = torch.zeros(1, count_tokens(TILING, ring_tiles(TILING, ring.size)[ring.rank]), 1, 1)
+    keys = torch.zeros(1, TILING.count_tokens(ring_tiles(TILING, ring.size)[ring.rank]), 1, 1)
     for window in sorted({TILING.tiles, (3, 3, 3), *published}):
         meter.begin()
         with meter.exchanges():
-            for parcel in Keys(keys, keys, TILING, ring).fresh((window,)):
-                parcel.arrival()
+            for chunk in LocalKV(keys, keys, TILING, ring).exchange((window,)):
+                chunk.handle()
         received[window] = sum(ring.all_gather_object(meter.received))
     if ring.rank == 0:
         print(f"window 3,3,3: {received[3, 3, 3] / received[TILING.tiles]:.1%}", flush=True)

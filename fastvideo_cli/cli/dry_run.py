@@ -1,0 +1,60 @@
+"""`fastvideo generate --dry-run`: check all that can be checked without loading, and print the settings."""
+
+from fastvideo_cli.jobs import batch
+from fastvideo_cli.jobs.backend import backend_for
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.resolve import resolve_machine
+from fastvideo_cli.messages import InputError, notice
+from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, open_checkpoint, shipped_checkpoint
+from fastvideo_cli.outputs.record import to_json
+from fastvideo_cli.parallel.devices import check_device, claim_device
+from fastvideo_cli.parallel.layout import local_ranks
+from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides
+from fastvideo_cli.settings.rows import read_rows, stream_rows
+from fastvideo_cli.settings.schema import Batch
+
+
+def print_dry_run(overrides: Overrides) -> None:
+    overrides = resolve_machine(overrides)
+    rows = list(stream_rows()) if overrides.get("jobs") == "-" else read_rows(overrides)
+    checkpoint = _best_known_checkpoint(overrides["model_path"])
+    if checkpoint is None:
+        size = dict(zip(("height", "width"), overrides.get("preset_size", ())))
+        unresolved = {name: value for name, value in overrides.items() if name not in NOT_SETTINGS}
+        print(to_json(size | unresolved))
+        return
+
+    runs_here = _runs_here(overrides)
+    videos = batch.count_videos(rows, overrides) if runs_here else 1
+    model = Model.open(checkpoint, overrides, videos, dry=True)
+    checked = batch.check(batch.expand(rows, model), model)
+    is_local = checkpoint.folder and not checkpoint.revision
+    if model.files and is_local:
+        model.weight_specs()
+    if runs_here:
+        for job in checked.samples.values():
+            backend_for(job, model.family, claim_device(overrides["device"]))
+
+    notice(f"{len(checked.pending)} video(s) to make, and {len(checked.finished)} already made.")
+    first_settings = next((job.settings for job in checked.samples.values()), model.settings)
+    batch_settings = {name: overrides[name] for name in Batch.model_fields if name in overrides}
+    print(to_json(first_settings.model_dump(mode="json") | batch_settings))
+
+
+def _best_known_checkpoint(source: str) -> Checkpoint | None:
+    try:
+        return open_checkpoint(source)
+    except Unreachable:
+        checkpoint = shipped_checkpoint(source)
+        unchecked = "its files, and any existing output" if checkpoint else "the model, its size rules and its defaults"
+        notice(f"The Hub cannot be reached for {source}. Not checked: {unchecked}.")
+        return checkpoint
+
+
+def _runs_here(overrides: Overrides) -> bool:
+    try:
+        check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
+    except InputError as error:
+        notice(f"This would not run on this machine. {error}")
+        return False
+    return True

@@ -1,0 +1,40 @@
+"""Every speed-up that goes on a transformer, in the order that it is applied."""
+
+from torch import nn
+
+from fastvideo_cli.denoise.call_counter import count_calls
+from fastvideo_cli.denoise.compiling import compile_blocks
+from fastvideo_cli.denoise.cross_attention_cache import cache_cross_attention
+from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.denoise.routing import route_attention
+from fastvideo_cli.denoise.sequence_parallel import shard_tokens
+from fastvideo_cli.denoise.step_cache import add_step_cache, has_step_cache
+from fastvideo_cli.denoise.wrapper import TransformerWrapper
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.settings.schema import Settings
+
+
+def accelerate(
+    transformer: nn.Module, family: Family, loaded_with: Settings | None = None, offload: Offload | None = None
+) -> nn.Module:
+    """Gives the module that the pipeline must call. Hooks on one module run in the order of these lines.
+
+    `loaded_with` is for a transformer that we loaded ourselves. Without it, the weights are the user's: no layer is
+    replaced, and the result is the transformer itself, which is changed only once however many pipelines share it.
+    """
+    if loaded_with is None:
+        if has_step_cache(transformer, family):
+            return transformer
+        count_calls(transformer)
+    route_attention(transformer, family)
+    shard_tokens(transformer, family)
+    add_step_cache(transformer, family)
+    if loaded_with is None:
+        return transformer
+
+    if loaded_with.compile:
+        compile_blocks(transformer, family)
+    if offload:
+        offload.attach(transformer, family)
+    cache_cross_attention(transformer, family)  # after offloading, since it needs a block's weights
+    return TransformerWrapper(transformer, loaded_with)

@@ -1,0 +1,53 @@
+"""Send each block's self-attention to the attention path of the video that is running."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.denoise.hooks import Call, before, bound_generation, running_generation
+from fastvideo_cli.models.family import Family
+
+
+class RunningAttention:
+    """The `SelfAttention` that processors call. The generation knows the layer, so one serves all blocks."""
+
+    @torch.compiler.disable
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        generation = running_generation()
+        return generation.attention(generation.position, q, k, v)
+
+    @torch.compiler.disable
+    def sum_state(self, state: Tensor) -> Tensor:
+        generation = running_generation()
+        return generation.attention.sum_state(generation.position, state)
+
+
+@dataclass(eq=False)
+class RoutedProcessor:
+    """Our processor while a `Generation` is bound, and the stock one otherwise."""
+
+    ours: Any
+    stock: Any
+
+    @property
+    def __call__(self) -> Callable[..., object]:
+        """A property, since diffusers reads this signature to learn which keywords the processor takes."""
+        processor = self.stock if bound_generation() is None else self.ours
+        return processor.__call__
+
+
+def route_attention(transformer: nn.Module, family: Family) -> None:
+    ours = family.processor(RunningAttention())
+    for layer, block in enumerate(family.blocks(transformer)):
+        attn = getattr(block, family.self_attention)
+        attn.set_processor(RoutedProcessor(ours, stock=attn.processor))
+        before(block, partial(_begin_layer, layer))
+
+
+def _begin_layer(layer: int, generation: Generation, _block: nn.Module, _call: Call) -> None:
+    generation.begin_layer(layer)

@@ -1,0 +1,55 @@
+"""What a running job reports. Events can be pickled, so they can travel from a rank to whoever waits for the job."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastvideo_cli.messages import notices_to
+from fastvideo_cli.outputs.record import Record
+
+
+@dataclass(frozen=True)
+class Started:
+    """The video is not there yet, and its work begins."""
+
+    job_id: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """A denoising step has ended, computed or replayed."""
+
+    job_id: int
+    index: int  # from 0
+    total: int
+
+
+@dataclass(frozen=True)
+class Notice:
+    job_id: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Done:
+    job_id: int
+    video: Path
+    record: Record | None  # None if the video was there already
+
+
+@dataclass(frozen=True)
+class Failed:
+    job_id: int
+    text: str
+    status: int  # that the command would exit with
+    cancelled: bool = False
+
+
+Event = Started | Step | Notice | Done | Failed
+Emit = Callable[[Event], None]
+
+
+def notices_as_events(job_id: int, emit: Emit) -> AbstractContextManager[None]:
+    return notices_to(lambda text: emit(Notice(job_id, text)))

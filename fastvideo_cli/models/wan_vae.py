@@ -1,0 +1,132 @@
+"""Wan's VAE, which SANA-Video uses too. It decodes in strips, with no blending."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from fastvideo_cli.models.decoding import Region, Split, to_bytes
+from fastvideo_cli.models.family import Configs, Family
+from fastvideo_cli.models.wan_decoder import keep_channels_last
+from fastvideo_cli.parallel.exchange import even_slices
+from fastvideo_cli.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKLWan
+
+BYTES_PER_CHANNEL = 210  # of the decoder's last stage, per pixel: a 720p frame with 96 channels peaks at 18 GB
+# Three fp32 colours. The decoder holds the finished frames twice while it joins them, and once more as it clamps them.
+BYTES_PER_FINISHED_PIXEL = 3 * 4 * 3
+USABLE_MEMORY = 0.7
+
+
+class FamilyWithWanVAE(Family):
+    fp32_vae = True
+
+    def __init__(self, configs: Configs) -> None:
+        super().__init__(configs)
+        self.compression = self.vae.get("scale_factor_temporal", 4), self.vae.get("scale_factor_spatial", 8)
+        if channels := self.vae.get("z_dim"):
+            # The configs that we ship for planning leave these out.
+            self.vae = {"latents_mean": [0.0] * channels, "latents_std": [1.0] * channels, **self.vae}
+
+    def latent_channels(self, vae: AutoencoderKLWan) -> int:
+        return vae.config.z_dim
+
+    def prepare_vae(self, vae: AutoencoderKLWan, decoder_dtype: torch.dtype) -> None:
+        """The encoder stays in fp32, since every step reads an image's latents.
+
+        `vae.dtype` is that of the encoder, so callers go on passing fp32, and the decoder's first layer casts it.
+        """
+        if decoder_dtype != torch.float32:
+            vae.decoder.to(decoder_dtype)
+            vae.post_quant_conv.to(decoder_dtype)
+            vae.post_quant_conv.register_forward_pre_hook(_cast_input)
+        keep_channels_last(vae.decoder)
+
+    def vae_input(
+        self, vae: AutoencoderKLWan, latents: Tensor, settings: Settings, generator: torch.Generator
+    ) -> Tensor:
+        latents = latents.to(vae.dtype)
+        mean = torch.tensor(vae.config.latents_mean).to(latents).view(-1, 1, 1, 1)
+        std = torch.tensor(vae.config.latents_std).to(latents).view(-1, 1, 1, 1)
+        return latents * std + mean
+
+    def decoder(
+        self, vae: AutoencoderKLWan, latents: Tensor, settings: Settings, ranks: int, free_memory: int
+    ) -> Split:
+        """The same number of strips for each rank, and as few as fit."""
+        time, space = self.compression
+        pixels = latents.shape[-2:].numel() * space**2
+        frames = latents.shape[2] * time
+        channels = (vae.config.decoder_base_dim or vae.config.base_dim) / (vae.config.patch_size or 1) ** 2
+        needed = pixels * (BYTES_PER_CHANNEL * channels + BYTES_PER_FINISHED_PIXEL * frames)
+        strips_per_rank = ceil(needed / (USABLE_MEMORY * max(free_memory, 1)) / ranks)
+        return Strips(vae, latents, ranks * strips_per_rank)
+
+
+def _cast_input(conv: nn.Conv3d, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return args[0].to(conv.weight.dtype), *args[1:]
+
+
+def _crop_input(columns: slice, _block: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return args[0][..., columns], *args[1:]
+
+
+@dataclass
+class Strips:
+    """Upright strips of the frames, equal to the whole decode within rounding.
+
+    After its small middle block, the decoder is all local convolutions. So a strip needs only a margin as wide as
+    the remaining convolutions reach, and each stage crops away what the later ones no longer need.
+    """
+
+    vae: AutoencoderKLWan
+    latents: Tensor
+    count: int
+
+    @property
+    def width(self) -> int:
+        return self.latents.shape[-1]
+
+    def regions(self) -> list[Region]:
+        strips = even_slices(slice(0, self.width), min(self.count, self.width))
+        return [(slice(None), columns) for columns in strips]
+
+    def decode(self, region: Region) -> Tensor:
+        _, strip = region
+        with ExitStack() as cleanup:
+            cleanup.callback(self.vae.clear_cache)
+            origin = 0  # the column of the whole frame at which this stage's input begins
+            for stage, (block, margin) in enumerate(zip(self.vae.decoder.up_blocks, self._margins())):
+                scale = 2**stage
+                start = max(0, strip.start * scale - margin)
+                stop = min(self.width * scale, strip.stop * scale + margin)
+                crop = partial(_crop_input, slice(start - origin, stop - origin))
+                cleanup.enter_context(block.register_forward_pre_hook(crop))
+                origin = 2 * start
+            video = self.vae.decode(self.latents, return_dict=False)[0]
+        patch = self.vae.config.patch_size or 1
+        left = (strip.start * scale - start) * patch
+        right = (strip.stop * scale - start) * patch
+        return to_bytes(video[..., left:right])
+
+    def join(self, pieces: list[Tensor]) -> Tensor:
+        return torch.cat(pieces, dim=2)
+
+    def smaller(self) -> Strips | None:
+        return replace(self, count=2 * self.count) if self.count < self.width else None
+
+    def _margins(self) -> list[int]:
+        """For each stage, how many columns of its input the convolutions from there on reach."""
+        *earlier, last = self.vae.decoder.up_blocks
+        margins = [1 + 2 * len(last.resnets)]
+        for block in reversed(earlier):  # each ends by doubling the size, and one more convolution
+            margins.insert(0, ceil((margins[0] + 1) / 2) + 2 * len(block.resnets))
+        return margins
