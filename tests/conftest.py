@@ -1,17 +1,18 @@
 import functools
 import logging
 import os
+from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny tensors gain nothing from threads
 # The fork server preloads from here.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.path.dirname(__file__), os.environ.get("PYTHONPATH"))))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
 
 import pytest
 from typer.testing import CliRunner
 
-import tiny
 from fastvideo_cli.cli import app
+from tests.support import tiny
 
 
 @pytest.fixture(scope="session")

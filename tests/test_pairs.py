@@ -9,11 +9,10 @@ import torch
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.engine import engine
 from fastvideo_cli.messages import InputError, flag
-from oracle import error, latents_of, random_windows, stock_pipeline, write_strategy
-from ranks import on_ranks
-from test_products import MOST_ERROR
-from test_weights import write_lora, write_single_file
-from variants import VARIANTS
+from tests.support.oracle import MOST_ERROR, error, latents_of, random_windows, stock_pipeline, write_strategy
+from tests.support.ranks import on_ranks
+from tests.support.variants import VARIANTS
+from tests.support.weight_files import write_lora, write_single_file
 
 TILE = {"tile": (1, 1, 2)}
 # One choice from each group makes a run, on two ranks.

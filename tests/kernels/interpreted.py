@@ -7,6 +7,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
 from tile_attn import sliding_tile_attention
 from tile_attn.backends import attend, choose_backend
 from tile_attn.geometry import Tiling
@@ -14,8 +15,6 @@ from tile_attn.plan import Plan
 from tile_attn.quantise import mean_key
 from tile_attn.triton_backend import launch
 from tile_attn.triton_backend.configs import Config
-
-from .tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
 
 # Tiles of 70 and 20 tokens, so that there are full and short blocks; a second sample whose text is shorter.
 PLAN = Plan(Tiling((1, 10, 23), (1, 10, 7)), ((1, 1, 3),), query_tiles=(0, 3), text_queries=3, text_keys=(70, 2))

@@ -2,11 +2,10 @@ import pytest
 import torch
 
 import tile_attn
+from tests.support.tile_oracle import assert_matches, expected
 from tile_attn import sliding_tile_attention, tile, untile
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
-
-from .tile_oracle import assert_matches, expected
 
 X = torch.zeros(2, 27, 2, 8)
 CALL = {"q": X, "k": X, "v": X, "windows": [(1, 1, 1)] * 2, "grid": (2, 3, 4), "tile_size": (1, 2, 2)}

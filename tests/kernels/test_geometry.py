@@ -5,11 +5,10 @@ import torch
 from attn_gym.masks.sta import generate_sta_mask_mod_3d
 from hypothesis import given
 
+from tests.support.tile_oracle import examples, plan_mask, plans, tile_positions, triples, video_mask
 from tile_attn import sliding_tile_attention, tile, untile
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
-
-from .tile_oracle import examples, plan_mask, plans, tile_positions, triples, video_mask
 
 
 @examples(25)

@@ -6,14 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
 from tile_attn import flash_sparse, st_attn
 from tile_attn.backends import attend, backend_status, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.optional import Broken
 from tile_attn.plan import Plan
 from tile_attn.trials import LONG_DENSE, random_inputs, relative_error
-
-from .tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 GPU = torch.device("cuda", 0)

@@ -11,12 +11,11 @@ import pytest
 import torch
 from hypothesis import assume, given
 
+from tests.support.tile_oracle import assert_matches, examples, expected, inputs, plans
 from tile_attn import backends, flash, flash_sparse, limits, optional, sage, st_attn, trials, tuning
 from tile_attn.backends import attend, backend_status, check_plan, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
-
-from .tile_oracle import assert_matches, examples, expected, inputs, plans
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PLAN = Plan(Tiling((3, 5, 13), (2, 2, 2)), ((1, 1, 3), (3, 3, 3)), text_queries=3, text_keys=(3, 1))

@@ -8,12 +8,11 @@ from hypothesis import given
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.support.tile_oracle import assert_matches, examples, expected, held, inputs, plans
 from tile_attn import dense, portable
 from tile_attn.backends import attend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
-
-from .tile_oracle import assert_matches, examples, expected, held, inputs, plans
 
 TILING = Tiling((5, 7, 13), (2, 2, 2))
 MIXED = Plan(TILING, ((1, 3, 3), (3, 1, 7), (1, 3, 3), (9, 9, 9)), text_queries=3, text_keys=(3, 1))

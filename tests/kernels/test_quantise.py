@@ -5,12 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, expected, held, inputs
 from tile_attn.backends import attend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
 from tile_attn.quantise import mean_key
-
-from .tile_oracle import COSINE, assert_matches, cosine, expected, held, inputs
 
 PLAN = Plan(Tiling((3, 7, 18), (2, 4, 4)), ((1, 1, 3), (9, 9, 9)), text_queries=4, text_keys=(4, 1))
 each_precision = pytest.mark.parametrize("precision", ["int8", "fp8"])

@@ -1,0 +1,76 @@
+"""The attention path inside a model, against stock diffusers with the same mask."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastvideo_cli import VideoGenerator
+from tests.support import pretend_cuda
+from tests.support.oracle import (
+    BASE,
+    TILE,
+    Masked,
+    error,
+    latents_of,
+    ours,
+    random_windows,
+    record,
+    stock,
+    write_strategy,
+)
+from tests.support.ranks import on_ranks
+
+
+class Syncs(TorchDispatchMode):
+    """Notes what would make the host wait for a GPU, or copy to it, while `inside`."""
+
+    inside = False
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        moves = (
+            op is torch.ops.aten._to_copy.default and kwargs.get("device", args[0].device).type != args[0].device.type
+        )
+        host_index = op is torch.ops.aten.index.Tensor and any(x is not None and not x.is_cuda for x in args[1])
+        if self.inside and (moves or host_index or op.__name__.startswith(("_local_scalar", "nonzero"))):
+            self.seen.append(str(op))
+        return op(*args, **kwargs or {})
+
+
+def syncs_in_a_second_video(folder, settings):
+    pretend_cuda.install()
+    generator, syncs = VideoGenerator.from_pretrained(folder, device="cuda", dtype="fp32", **settings), Syncs()
+    latents_of(generator)
+    for block in generator._engine.components["transformer"].blocks:
+        block.register_forward_pre_hook(lambda *_: setattr(syncs, "inside", True))
+        block.register_forward_hook(lambda *_: setattr(syncs, "inside", False))
+    with syncs:
+        latents_of(generator)
+    return syncs.seen
+
+
+def test_a_block_never_waits_for_the_host(model):
+    sparse = {"mask_strategy_file_path": write_strategy("s.json", random_windows()), "tile": TILE, "ring_degree": 2}
+    assert on_ranks(2, syncs_in_a_second_video, model(), BASE | sparse) == [[], []]
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_strategy_equals_stock_given_the_mask(model, size):
+    windows = random_windows()
+    with Masked(windows):
+        expected = stock(model())
+    assert error(expected, stock(model())) > 1e-2
+    settings = BASE | {"mask_strategy_file_path": write_strategy("s.json", windows), "tile": TILE}
+    assert error(on_ranks(size, ours, model(), settings | {"sp_size": size})[0], expected) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["reference", "sdpa"])
+def test_a_window_starts_after_the_dense_steps(model, backend):
+    with Masked([[[window] * 3] * 2 for window in [(9, 9, 9), (1, 3, 1), (1, 3, 1)]]):
+        expected = stock(model())
+    settings = {"window": (1, 3, 1), "tile": TILE, "dense_steps": 1, "attention_backend": backend}
+    assert error(ours(model(), BASE | settings), expected) < 1e-4
+    assert record()["attention"] == {"backend": backend, "density": pytest.approx((1 + 2 * 9 / 25 * 13 / 49) / 3)}

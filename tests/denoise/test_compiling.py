@@ -1,0 +1,77 @@
+"""`--compile`: Inductor builds each family's block, once."""
+
+import os
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from fastvideo_cli import VideoGenerator, cli
+from tests.support.oracle import BASE, TILE, error, latents_of, ours
+from tests.support.ranks import on_ranks
+from tests.support.variants import FAMILIES, VARIANTS
+
+SLIDING = {"window": (1, 1, 3), "tile": TILE, "dense_steps": 1}
+VIDEOS = [{}, {"prompt": "a cat", "negative_prompt": "", "seed": 3}]
+KINDS_OF_BLOCK = {"hunyuan": 2}
+
+
+def compiled(folder, settings, inductor=True):
+    """The latents of two videos, and the graphs that were built during each."""
+    if not inductor:
+        compile = torch.compile
+        torch.compile = lambda forward, **_: compile(forward, backend="eager")
+    generator, latents, graphs = VideoGenerator.from_pretrained(folder, **settings, compile=True), [], []
+    for video in VIDEOS:
+        counters.clear()
+        latents.append(latents_of(generator, **video))
+        graphs.append(counters["stats"]["unique_graphs"])
+    return latents, graphs
+
+
+def settings_of(name):
+    return VARIANTS[name].ours() | ({} if name == "sana" else SLIDING)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "wan-ti2v-image"])
+def test_inductor_builds_each_family_once_on_two_ranks(model, name):
+    folder, settings = model(VARIANTS[name].model), settings_of(name)
+    results = on_ranks(2, compiled, folder, settings | {"sp_size": 2})
+    assert max(map(error, results[0][0], ours(folder, settings, *VIDEOS))) < 1e-4
+    for _, (first, second) in results:
+        # SANA's block is cut where its frames are exchanged.
+        assert second == 0 and (first == KINDS_OF_BLOCK.get(name, 1) or name == "sana")
+
+
+@pytest.mark.parametrize("name", ["wan-experts-i2v", "wan-ti2v-image", "hunyuan", "sana"])
+def test_one_rank_traces_one_graph_for_all_layers_steps_branches_and_prompts(model, name):
+    work = partial(compiled, inductor=False)
+    assert on_ranks(1, work, model(VARIANTS[name].model), settings_of(name))[0][1] == [KINDS_OF_BLOCK.get(name, 1), 0]
+
+
+def test_inductor_builds_int8_products_on_one_rank(model):
+    settings = BASE | SLIDING | {"linear_precision": "int8"}
+    latents, graphs = on_ranks(1, compiled, model(), settings)[0]
+    # A value that lies between two steps may round either way, so the bound is a share of int8's own error.
+    eager, exact = ours(model(), settings), ours(model(), BASE | SLIDING)
+    assert graphs == [1, 0] and error(latents[0], eager) < error(eager, exact)
+
+
+def test_the_command_keeps_compiled_code_with_the_users_caches(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
+    monkeypatch.setattr(cli, "app", lambda prog_name: None)
+    monkeypatch.setattr(sys, "stdout", (tmp_path / "stdout").open("w"))
+    cli.main()
+    assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "fastvideo" / "inductor")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wan-i2v", "hunyuan"])
+def test_a_compiled_block_on_a_gpu(model, name):
+    folder, settings = model(VARIANTS[name].model), settings_of(name) | {"device": "cuda", "dtype": "fp32"}
+    torch.compiler.reset()
+    latents, graphs = compiled(folder, settings)
+    assert graphs == [KINDS_OF_BLOCK.get(name, 1), 0]
+    assert max(map(error, latents, ours(folder, settings, *VIDEOS))) < 1e-2

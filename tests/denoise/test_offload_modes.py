@@ -1,0 +1,66 @@
+"""Which components `--offload` keeps on the device, and what `auto` chooses."""
+
+import pytest
+
+from fastvideo_cli import VideoGenerator
+from fastvideo_cli.jobs.memory import Footprint
+from fastvideo_cli.parallel import devices
+from tests.support import pretend_cuda
+from tests.support.oracle import BASE, TILE, error, latents_of, ours, stock_pipeline
+from tests.support.ranks import on_ranks
+from tests.support.variants import VARIANTS
+from tests.support.weight_files import write_lora
+
+
+def offloaded(folder, settings, videos):
+    """The latents, and the parts on the device whenever a block runs."""
+    pretend_cuda.install()
+    generator = VideoGenerator.from_pretrained(folder, device="cuda", dtype="fp32", **settings)
+    parts, seen = generator._engine.components, set()
+    watched = {name: parts[name] for name in ("text_encoder", "transformer", "transformer_2") if parts[name]}
+    watched["second block"] = parts["transformer"].blocks[1]
+    for name in ("transformer", "transformer_2"):
+        parts[name].blocks[0].ffn.register_forward_hook(
+            lambda *_: seen.add(
+                tuple(name for name, part in watched.items() if any(x.is_cuda for x in part.parameters()))
+            )
+        )
+    return [latents_of(generator, **video) for video in videos], seen
+
+
+@pytest.mark.parametrize(("offload", "size"), [("model", 1), ("block", 2)])
+def test_two_offloaded_videos_with_a_lora_equal_separate_runs(model, offload, size):
+    folder = model("wan-experts-i2v")
+    write_lora("l.safetensors", stock_pipeline(folder).transformer)
+    settings = VARIANTS["wan-experts-i2v"].ours() | {
+        "lora_path": "l.safetensors",
+        "weight_dtype": "fp8",
+        "window": (1, 1, 1),
+        "tile": TILE,
+    }
+    videos = [{"seed": 1}, {"prompt": "a cat"}]
+    results, seen = on_ranks(size, offloaded, folder, settings | {"offload": offload, "sp_size": size}, videos)[0]
+    assert max(error(result, ours(folder, settings | video)) for result, video in zip(results, videos)) < 1e-4
+    assert seen == {("transformer", "second block")[: 1 + (offload == "model")], ("transformer_2",)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", ["model", "block"])
+def test_offloading_on_a_gpu(model, offload):
+    settings = BASE | {"device": "cuda", "dtype": "fp32", "cache_threshold": 0.5, "num_inference_steps": 8}
+    expected = ours(model("wan-experts"), settings | {"offload": "none"})
+    assert (
+        max(error(result, expected) for result in ours(model("wan-experts"), settings | {"offload": offload}, {}, {}))
+        < 1e-5
+    )
+
+
+def test_auto_takes_the_least_offloading_that_fits():
+    size = Footprint(experts=(14, 14), encoders=11, vae=1, activations=4)
+    assert [size.offload(free) for free in (80, 24, 16)] == ["none", "model", "block"]
+
+
+def test_a_small_host_gets_a_warning(model, monkeypatch, caplog):
+    monkeypatch.setattr(devices, "host_memory", lambda: 1000)
+    VideoGenerator.from_pretrained(model())
+    assert "The host has 0.0 GB" in caplog.text

@@ -1,0 +1,86 @@
+"""Every exact layout gives one rank's video."""
+
+import functools
+
+import pytest
+
+from tests.support import collectives, pretend_cuda
+from tests.support.oracle import BASE, TILE, error, ours, random_windows, write_strategy
+from tests.support.ranks import on_ranks
+from tests.support.variants import VARIANTS
+
+
+def layout(ulysses=1, ring=1, halves=False, **more):
+    return {"sp_size": ulysses * ring, "ring_degree": ring, "cfg_parallel": halves, **more}
+
+
+LAYOUTS = {
+    2: [layout(2), layout(ring=2), layout(halves=True), layout(2, shard_weights=True)],
+    3: [layout(3), layout(ring=3)],
+    4: [
+        layout(4),
+        layout(ring=4),
+        layout(2, 2),
+        layout(2, halves=True),
+        layout(ring=2, halves=True, shard_weights=True),
+    ],
+    8: [layout(2, 2, halves=True)],
+}
+
+
+def cases(name):
+    """A model's settings, and its dense and sparse videos."""
+    settings = VARIANTS[name].ours() if name in VARIANTS else BASE
+    heads = 11 if name == "wan-many-heads" else 3
+    sparse = {"mask_strategy_file_path": write_strategy(f"{heads}.json", random_windows(heads=heads)), "tile": TILE}
+    return settings, [{}] if name == "sana" else [{}, sparse]
+
+
+@pytest.fixture(scope="module")
+def alone(model):
+    @functools.cache
+    def latents(name):
+        settings, videos = cases(name)
+        return ours(model(VARIANTS[name].model if name in VARIANTS else name), settings, *videos)
+
+    return latents
+
+
+def in_each(layouts, folder, settings, videos):
+    return [ours(folder, settings | one, *videos) for one in layouts]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("wan", 2),
+        ("wan", 3),
+        ("wan", 4),
+        ("wan", 8),
+        ("hunyuan", 2),
+        ("hunyuan", 3),
+        ("hunyuan", 4),
+        ("wan-many-heads", 2),
+    ]
+    + [(name, 2) for name in ("wan-experts-i2v", "wan-i2v", "cog-1.5-i2v", "hunyuan-1.5", "ltx-image")]
+    + [("sana", 2), ("sana", 4)],
+)
+def test_every_layout_equals_one_rank(model, alone, name, size):
+    expected, folder = alone(name), model(VARIANTS[name].model if name in VARIANTS else name)
+    for one, results in zip(LAYOUTS[size], on_ranks(size, in_each, LAYOUTS[size], folder, *cases(name))[0]):
+        assert max(map(error, results, expected)) < 1e-4, one
+
+
+def late_on_pretend_gpus(layouts, *args):
+    pretend_cuda.install()
+    seen = collectives.watch(late=True)
+    return in_each([one | {"device": "cuda", "dtype": "fp32"} for one in layouts], *args), seen
+
+
+@pytest.mark.parametrize("name", ["wan-many-heads", "hunyuan", "sana"])
+def test_exchanges_survive_nccls_rules(model, alone, name):
+    layouts = [layout(2, halves=True), layout(2, 2), layout(ring=4, kv_exchange="stale", warmup_steps=3)]
+    ranks = on_ranks(4, late_on_pretend_gpus, layouts, model(name), *cases(name))
+    collectives.assert_same_order([seen for _, seen in ranks])
+    for results in ranks[0][0]:
+        assert max(map(error, results, alone(name))) < 1e-4

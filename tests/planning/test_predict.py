@@ -1,0 +1,119 @@
+"""The planner against real runs and published times."""
+
+import json
+import shlex
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from fastvideo_cli import VideoGenerator
+from fastvideo_cli.parallel.layout import Layout
+from fastvideo_cli.planning.denoising import trace_denoising
+from fastvideo_cli.planning.predict import Planner
+from fastvideo_cli.planning.profile import load_profile
+from fastvideo_cli.planning.weightless import blank_job, describe
+from fastvideo_cli.settings.sources import gather, known_models, preset_files
+from tests.support import collectives
+from tests.support.oracle import TILE, latents_of
+from tests.support.ranks import on_ranks
+from tests.support.variants import VARIANTS
+
+CLOSE = {"dtype": "fp32", "attention": "sta", "window": (1, 1, 3), "tile": TILE, "dense_steps": 1}
+
+
+def plan(fastvideo, **settings):
+    return json.loads(fastvideo("plan", **settings, json=True).stdout)
+
+
+def counted(folder, settings, layouts):
+    seen, counts = collectives.watch(), []
+    for layout in layouts:
+        generator = VideoGenerator.from_pretrained(folder, **settings | layout)
+        seen.clear()
+        latents_of(generator)
+        counts.append((len(seen), sum(size for _, size in seen)))
+    return counts
+
+
+@pytest.mark.parametrize("name", ["wan-experts", "cog-5b", "sana"])
+def test_traced_collectives_equal_a_real_runs(model, name):
+    settings = VARIANTS[name].ours() | ({"dtype": "fp32"} if name == "sana" else CLOSE) | {"num_gpus": 4}
+    planner = Planner(describe(model(name)), load_profile("h100"), settings | {"model_path": model(name)})
+    layouts = planner.layouts(settings)
+    traced = [planner.predict(planner.overrides, layout).denoising for layout in layouts]
+    real = on_ranks(4, counted, model(name), settings, [layout._asdict() for layout in layouts])[0]
+    assert len(layouts) == 5 and [(one["collectives"], one["bytes_received"]) for one in traced] == real
+
+
+def test_traced_operations_equal_a_real_runs(model):
+    settings = VARIANTS["cog-5b"].ours() | {"dtype": "fp32"}
+    traced = Planner(describe(model("cog-5b")), load_profile("h100"), settings | {"model_path": "x"}).predict_all()[0]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        VARIANTS["cog-5b"].stock(VARIANTS["cog-5b"].load(model("cog-5b")))
+    assert traced.denoising["flops"] == pytest.approx(
+        sum(counter.get_flop_counts()["CogVideoXTransformer3DModel"].values()), rel=0.01
+    )
+
+
+@pytest.mark.parametrize("preset", [name for name in preset_files() if name not in ("demo", "four-steps")])
+def test_every_presets_real_shapes_trace(preset):
+    given = gather(preset, {"window": (3, 3, 3)} if preset.endswith("-sta") else {})
+    assert known_models()[given["model_path"].lower()]["configs"]
+    planner = Planner(family := describe(given["model_path"]), load_profile("h100"), given)
+    job = blank_job(planner.overrides | Layout(2, 2, 1, False, 1)._asdict(), family)
+    run, (time, space), settings = (
+        trace_denoising(job, family, planner.components, planner.profile),
+        family.compression,
+        job.settings,
+    )
+    assert run.vae_shape[2:] == (
+        (settings.num_frames - 1) // time + 1,
+        settings.height // space,
+        settings.width // space,
+    )
+    assert len(run.blocks) == family.layers and run.cost["attention"] > 0 and run.peak < 30e9
+
+
+@pytest.mark.parametrize(("gpus", "published"), [(1, 1042), (4, 289), (8, 155)])
+def test_wan_22_is_predicted_within_a_fifth_of_its_published_times(fastvideo, gpus, published):
+    layout = {"sp_size": gpus, "ring_degree": 1} | ({"shard_weights": True} if gpus > 1 else {"offload": "model"})
+    (one,) = plan(fastvideo, config="wan2.2-t2v-a14b", gpu="H100", **layout)["layouts"]
+    assert one["seconds"] == pytest.approx(published, rel=0.2) and one["fits"]
+
+
+def test_hunyuan_is_predicted_within_a_fifth_of_its_published_time(fastvideo):
+    (one,) = plan(fastvideo, config="hunyuan-sta", attention="dense")["layouts"]
+    assert one["denoising"]["seconds"] == pytest.approx(945, rel=0.2)
+
+
+@pytest.mark.parametrize("size", [{}, {"height": 480, "width": 832}])
+def test_wan_22_fits_a_24_gb_card(fastvideo, size):
+    (one,) = plan(fastvideo, config=["wan2.2-i2v-a14b", "four-steps"], weight_dtype="fp8", gpu="rtx4090", **size)[
+        "layouts"
+    ]
+    assert one["peak_memory_bytes"] < 22e9 and one["offload"] != "none"
+
+
+def test_the_best_layout_comes_first_with_a_command_that_runs(fastvideo):
+    result = plan(fastvideo, config="demo", num_gpus=2, prompt="it's $HOME", gpu="rtx-5090")
+    seconds, words = [one["seconds"] for one in result["layouts"]], shlex.split(result["command"])
+    assert (
+        len(seconds) == 3
+        and seconds == sorted(seconds)
+        and words[-len(flags := result["layouts"][0]["flags"]) :] == flags
+    )
+    assert json.loads(fastvideo(*words[1:], dry_run=True).stdout)["prompt"] == "it's $HOME"
+
+
+def test_when_nothing_fits_the_smallest_change_is_given(fastvideo):
+    stdout = fastvideo("plan", config="wan2.1-t2v-1.3b", gpu="rtx4090", dtype="fp32", offload="none").stdout
+    assert "The smallest change that does is --offload model" in stdout and stdout.splitlines()[-1].startswith(
+        "fastvideo generate"
+    )
+
+
+@pytest.mark.parametrize("name", ["h100", "h200", "b200", "a100", "l40s", "rtx4090", "rtx5090"])
+def test_every_figure_of_a_shipped_profile_has_a_source(name):
+    profile = load_profile(name)
+    assert profile.sources.keys() == profile.model_fields_set - {"format_version", "name", "sources"}

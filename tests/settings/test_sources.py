@@ -1,0 +1,83 @@
+"""How presets, files and flags merge."""
+
+from pathlib import Path
+
+import pytest
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.settings.overrides import read_flags
+from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.settings.sources import gather
+from tests.support.paths import ROOT
+
+
+def settings(*configs, **flags):
+    return gather(configs, read_flags(flags))
+
+
+def test_later_sources_win():
+    Path("a.yaml").write_text("height: 1\nwidth: 1\nseed: 1")
+    Path("b.json").write_text('{"width": 2, "seed": 2}')
+    merged = settings("demo", "a.yaml", "b.json", seed="3")
+    assert [merged[name] for name in ("num_frames", "height", "width", "seed")] == [17, 1, 2, 3]
+
+
+def test_a_known_hub_id_selects_its_exact_preset():
+    merged = settings(model_path="Wan-AI/Wan2.1-T2V-14B-Diffusers")
+    assert (merged["preset_size"], merged["flow_shift"], merged.get("attention")) == ((720, 1280), 5, None)
+
+
+def test_a_preset_keeps_its_sampling_on_a_local_copy():
+    assert settings("wan2.1-t2v-14b-sta", model_path="./copy")["flow_shift"] == 5
+
+
+def test_a_flag_drops_what_it_makes_meaningless():
+    assert not settings("demo", attention="dense").keys() & {"window", "tile", "dense_steps"}
+    merged = settings("demo", mask_strategy_file_path="s.json")
+    assert not merged.keys() & {"window", "dense_steps"} and merged["tile"] == (5, 2, 2)
+    Path("a.yaml").write_text("attention: dense\nnum_gpus: 4\nsp_size: 4")
+    merged = settings("a.yaml", window="3,3,3", num_gpus=2)
+    assert merged["attention"] == "sta" and "sp_size" not in merged
+
+
+def test_a_conflict_within_one_source_is_an_error():
+    Path("a.yaml").write_text("window: 3,3,3\nmask_strategy_file_path: s.json")
+    with pytest.raises(InputError, match="no meaning beside"):
+        settings("a.yaml")
+
+
+def test_every_flag_is_in_the_reference():
+    reference = (ROOT / "docs/command.md").read_text()
+    assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}" not in reference] == []
+
+
+def test_a_later_preset_wins_on_size():
+    Path("a.yaml").write_text("height: 320\nwidth: 320")
+    assert not settings("a.yaml", "wan2.1-t2v-14b-sta").keys() & {"height", "width"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"num_inference_steps": 4}, (True, 4, None)),
+        ({"num_inference_steps": 6}, (False, 6, 12)),
+        ({"flow_shift": 5}, (False, 4, 5)),
+    ],
+)
+def test_overruled_timesteps_give_the_presets_shift_back(flags, expected):
+    merged = settings("wan2.2-t2v-a14b", "four-steps", **flags)
+    assert ("timesteps" in merged, merged["num_inference_steps"], merged.get("flow_shift")) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"ring_degree": 2}, {"num_gpus": 8, "sp_size": 4, "cfg_parallel": True, "ring_degree": 2}),
+        ({"dp_size": 2}, {"num_gpus": 8, "cfg_parallel": True, "dp_size": 2}),
+        ({"guidance_scale": 1}, {"num_gpus": 8, "guidance_scale": 1}),
+        ({"sp_size": 2}, {"sp_size": 2, "cfg_parallel": True}),
+    ],
+)
+def test_a_layout_flag_keeps_what_it_can_of_a_files_layout(flags, expected):
+    Path("a.yaml").write_text("num_gpus: 8\nsp_size: 4\ncfg_parallel: yes")
+    assert settings("a.yaml", **flags) == expected

@@ -1,0 +1,25 @@
+"""Building a transformer from its files."""
+
+from safetensors.torch import load_file
+
+from fastvideo_cli import VideoGenerator
+from tests.support.oracle import BASE, latents_of
+from tests.support.ranks import on_ranks
+
+
+def test_fusing_keeps_one_copy_of_the_weights(model):
+    transformer = VideoGenerator.from_pretrained(model())._engine.components["transformer"]
+    stored = load_file(f"{model()}/transformer/diffusion_pytorch_model.safetensors")
+    assert transformer.blocks[0].attn1.to_qkv.out_features == 3 * 48
+    assert sum(x.numel() for x in transformer.parameters()) == sum(x.numel() for x in stored.values())
+
+
+def share_held(folder):
+    generator = VideoGenerator.from_pretrained(folder, shard_weights=True, **BASE)
+    latents_of(generator)
+    weights = list(generator._engine.components["transformer"].parameters())
+    return sum(getattr(x, "_local_tensor", x).numel() for x in weights) / sum(x.numel() for x in weights)
+
+
+def test_four_ranks_hold_about_a_quarter_of_the_weights(model):
+    assert max(on_ranks(4, share_held, model())) < 0.35

@@ -1,0 +1,105 @@
+"""Downloads, by the Hub's real client from a stand-in for its server. No socket is opened."""
+
+import hashlib
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import _http
+
+from tests.support.oracle import BASE, error, ours, stock, stock_pipeline
+
+httpx = getattr(_http, "httpx2", None) or _http.httpx  # whichever this release of the client is built on
+REVISION = "b" * 40
+SMALL = {"height": 32, "width": 32, "num_frames": 1, "num_inference_steps": 1}
+UNUSED = [
+    "README.md",
+    "whole-model.safetensors",
+    "upsampler/config.json",
+    "upsampler/diffusion_pytorch_model.safetensors",
+    "text_encoder/diffusion_pytorch_model.fp16.safetensors",
+    "text_encoder/pytorch_model.bin",
+    "tokenizer/tokenization_custom.py",
+    "transformer/diffusion_pytorch_model-00001-of-00099.safetensors",
+]
+
+
+class Hub:
+    """Serves one repository, owner/tiny."""
+
+    def __init__(self, files):
+        self.files, self.sent, self.is_up = files, [], True
+
+    def __call__(self, request):
+        path = request.url.path
+        if not self.is_up:
+            raise httpx.ConnectError("The network is down.")
+        if "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for name, data in self.files.items()
+            ]
+            return httpx.Response(200, json=tree)
+        if path.startswith("/api/models/owner/tiny"):
+            siblings = [{"rfilename": name} for name in self.files]
+            return httpx.Response(200, json={"id": "owner/tiny", "sha": REVISION, "siblings": siblings})
+        name = path.split("/", 5)[-1]  # after /owner/tiny/resolve/REVISION/
+        if name not in self.files:
+            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound"})
+        data = self.files[name]
+        if request.method == "GET":
+            self.sent.append(name)
+        return httpx.Response(
+            200, headers={"X-Repo-Commit": REVISION, "ETag": hashlib.sha1(data).hexdigest()}, content=data
+        )
+
+
+@pytest.fixture
+def hub(model, monkeypatch):
+    stock_pipeline(model()).save_pretrained("sharded", max_shard_size="100KB")
+    files = {str(path.relative_to("sharded")): path.read_bytes() for path in Path("sharded").rglob("*.*")}
+    server = Hub(files | {name: name.encode() for name in UNUSED})
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(server)))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("cache").absolute()))
+    yield server
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+def test_a_download_says_its_size_and_takes_only_what_is_loaded(hub, model, caplog):
+    assert error(ours("owner/tiny", BASE | SMALL), stock(model(), **SMALL)) < 1e-4
+    assert sorted(hub.sent) == sorted(hub.files.keys() - set(UNUSED))
+    assert sum("transformer/diffusion_pytorch_model-" in name for name in hub.sent) > 1
+    assert f"Downloading {sum(len(hub.files[name]) for name in hub.sent) / 1e6:.1f} MB of owner/tiny" in caplog.text
+
+    caplog.clear()
+    hub.sent.clear()
+    for is_up in (True, False):
+        hub.is_up = is_up
+        assert error(ours("owner/tiny", BASE | SMALL), stock(model(), **SMALL)) < 1e-4
+    assert not hub.sent
+    assert "Downloading" not in caplog.text
+
+
+def test_a_download_that_cannot_fit_does_not_start(hub, fastvideo, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    message = fastvideo("generate", model_path="owner/tiny", status=2, **BASE).stderr
+    assert "0.1 MB are free" in message
+    assert "HF_HUB_CACHE" in message
+    assert not [name for name in hub.sent if name.endswith(".safetensors")]
+
+
+def test_a_replaced_transformer_is_not_downloaded_and_its_replacement_is_announced(hub, fastvideo, model):
+    hub.files["single.safetensors"] = Path(model(), "transformer/diffusion_pytorch_model.safetensors").read_bytes()
+    single = "owner/tiny/single.safetensors"
+    notices = fastvideo("generate", model_path="owner/tiny", transformer_path=single, **BASE | SMALL).stderr
+    assert f"Downloading {len(hub.files['single.safetensors']) / 1e6:.1f} MB of {single}" in notices
+    assert [name for name in hub.sent if name.startswith("transformer/")] == ["transformer/config.json"]
+
+
+def test_a_model_with_only_pickles_is_refused_before_any_weights_are_downloaded(hub, fastvideo):
+    hub.files["vae/diffusion_pytorch_model.bin"] = hub.files.pop("vae/diffusion_pytorch_model.safetensors")
+    assert "no safetensors weights in vae/" in fastvideo("generate", model_path="owner/tiny", status=2, **BASE).stderr
+    assert not [name for name in hub.sent if name.endswith((".safetensors", ".bin"))]

@@ -1,0 +1,141 @@
+"""`--linear-precision`: matrix products in 8 bits."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from fastvideo_cli import VideoGenerator
+from fastvideo_cli.parallel import devices
+from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight
+from fastvideo_cli.weights.products import FORMATS, FP8, largest_int8_weight
+from fastvideo_cli.weights.quantized import QuantizedLinear, quantize_linear
+from tests.support import pretend_cuda
+from tests.support.oracle import BASE, MOST_ERROR, call, error, latents_of, ours, record, stock, stock_pipeline
+from tests.support.ranks import on_ranks
+from tests.support.variants import FAMILIES, SMALL, VARIANTS
+from tests.support.weight_files import merge, write_lora, write_single_file
+
+each_precision = pytest.mark.parametrize("precision", ["int8", "fp8"])
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def rounded(x, precision, largest=127):
+    """The definition, in float64: each row on a grid of its own."""
+    scale = x.double().abs().amax(-1, keepdim=True) / (448 if precision == "fp8" else largest)
+    steps = x.double() / scale
+    return (steps.to(FP8).double() if precision == "fp8" else steps.round()) * scale
+
+
+def random_layer(device):
+    torch.manual_seed(0)
+    layer = nn.Linear(256, 48).requires_grad_(False)
+    layer.weight *= torch.logspace(-2, 1, 48)[:, None]
+    return layer.to(device)
+
+
+@each_precision
+@each_device
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_a_layer_multiplies_rounded_tokens_by_rounded_channels(precision, device, tokens):
+    layer = random_layer(device)
+    x = (torch.randn(2, 256, tokens) * torch.logspace(-3, 3, tokens)).mT.to(device)
+    weight = rounded(layer.weight, precision, largest_int8_weight(x.device))
+    wanted = rounded(x, precision) @ weight.T + layer.bias
+    got = quantize_linear(layer, FORMATS[precision])(x)
+    assert got.dtype == x.dtype
+    assert max(map(error, got.flatten(0, 1), wanted.flatten(0, 1))) < (1e-3 if precision == "int8" else 1e-2)
+
+
+@each_precision
+@each_device
+def test_a_tokens_result_does_not_depend_on_the_others_and_extremes_stay_right(precision, device):
+    layer = random_layer(device)
+    layer.weight[0] = 1
+    quantized = quantize_linear(layer, FORMATS[precision])
+    x = torch.cat([torch.zeros(1, 256), torch.ones(1, 256), 1e4 * torch.randn(40, 256)]).to(device)
+    whole = quantized(x)
+    assert torch.equal(whole, torch.cat([quantized(shard) for shard in x.split([2, 40])]))
+    torch.testing.assert_close(whole[0], layer.bias, rtol=1e-2, atol=0)
+    assert whole[1, 0].item() == pytest.approx(256, rel=1e-2)
+    x[3, 0] = torch.nan
+    assert quantized(x)[3].isnan().all()
+
+
+@pytest.mark.parametrize("scale", [None, torch.full((1, 1), 0.5)])
+def test_an_fp8_files_values_are_not_rounded_again(scale):
+    stored = QuantizedWeight(torch.randn(16, 32).to(FP8), scale)
+    quantized = quantize_linear(PackedLinear(stored, None), FP8)
+    assert torch.equal(quantized.packed.unpack(torch.float32), stored.unpack(torch.float32))
+
+
+@each_precision
+def test_weights_are_held_once_in_8_bits_and_the_record_says_so(model, precision):
+    generator = VideoGenerator.from_pretrained(model(), **BASE | SMALL, linear_precision=precision)
+    matrices = [
+        x for x in generator._engine.components["transformer"].blocks.parameters() if x.ndim == 2 and x.shape[1] > 1
+    ]
+    originals = [x for x in stock_pipeline(model()).transformer.blocks.parameters() if x.ndim == 2]
+    assert {x.dtype for x in matrices} == {FORMATS[precision]}
+    assert sum(x.nbytes for x in matrices) == sum(x.numel() for x in originals)
+    assert 1e-4 < error(latents_of(generator), stock(model(), **SMALL)) < MOST_ERROR[precision]
+    assert record()["approximations"] == [f"{precision} matrix products"]
+
+
+@pytest.mark.parametrize("name", FAMILIES[2:])
+def test_every_family_takes_them(model, name):
+    variant = VARIANTS[name]
+    generator = VideoGenerator.from_pretrained(model(variant.model), **variant.ours(), linear_precision="int8")
+    assert any(isinstance(layer, QuantizedLinear) for layer in generator._engine.components["transformer"].modules())
+    assert error(latents_of(generator), variant.stock(variant.load(model(variant.model)))) < MOST_ERROR["int8"]
+
+
+@pytest.mark.parametrize(("precision", "kind"), [("fp8", "fp8"), ("int8", "fp8"), ("fp8", "gguf")])
+def test_a_quantised_file_with_a_lora(model, precision, kind):
+    pipe = stock_pipeline(model("wan-two-heads"))
+    settings = BASE | SMALL | {"transformer_path": write_single_file(kind, pipe.transformer)}
+    without = call(pipe, **SMALL)
+    merge(pipe.transformer, write_lora("l.safetensors", pipe.transformer))
+    result = ours(model("wan-two-heads"), settings | {"linear_precision": precision, "lora_path": "l.safetensors"})
+    assert error(result, call(pipe, **SMALL)) < min(MOST_ERROR[precision], error(result, without) / 2)
+
+
+def sharded_and_offloaded(folder, settings):
+    on_cpu = [ours(folder, settings | {"shard_weights": shard}) for shard in (False, True)]
+    pretend_cuda.install()
+    on_gpu = [
+        ours(folder, settings | {"device": "cuda", "dtype": "fp32", "offload": mode}) for mode in ("none", "block")
+    ]
+    return on_cpu, on_gpu
+
+
+@each_precision
+def test_sharding_and_offloading_change_nothing(model, precision):
+    settings = BASE | SMALL | {"linear_precision": precision, "sp_size": 2}
+    for plain, moved in on_ranks(2, sharded_and_offloaded, model(), settings)[0]:
+        assert torch.equal(plain, moved) and error(plain, stock(model(), **SMALL)) < MOST_ERROR[precision]
+
+
+@pytest.mark.parametrize(("precision", "capability", "advice"), [("fp8", (8, 0), "int8"), ("int8", (7, 0), "exact")])
+def test_a_gpu_without_the_product_is_refused(fastvideo, monkeypatch, precision, capability, advice):
+    monkeypatch.setattr(devices, "capability", lambda name: capability)
+    result = fastvideo("generate", config="demo", linear_precision=precision, status=2)
+    assert f"has {capability[0]}.0. Use --linear-precision {advice}." in result.stderr
+
+
+def test_weights_have_one_format(fastvideo):
+    result = fastvideo("generate", config="demo", linear_precision="int8", weight_dtype="fp8", status=2)
+    assert "drop --weight-dtype fp8" in result.stderr
+
+
+def test_the_plan_prices_them(fastvideo):
+    def predict(gpu="h100", **settings):
+        size = {"config": "wan2.1-t2v-1.3b", "num_frames": 5, "compile": True}
+        return json.loads(fastvideo("plan", gpu=gpu, **size, **settings, json=True).stdout)["layouts"][0]
+
+    exact = predict()
+    for precision in FORMATS:
+        narrow = predict(linear_precision=precision)
+        assert 0.4 < narrow["split"]["linear"] / exact["split"]["linear"] < 0.95
+        assert 0.5 < narrow["denoising"]["weight_bytes"] / exact["denoising"]["weight_bytes"] < 0.55
