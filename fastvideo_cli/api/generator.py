@@ -15,7 +15,7 @@ from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.parallel.mesh import init_mesh, init_world, require_launcher
 from fastvideo_cli.settings.overrides import Overrides, read_keywords
 from fastvideo_cli.settings.schema import Batch
-from fastvideo_cli.settings.sources import gather
+from fastvideo_cli.settings.sources import merge_configs
 
 Source = str | os.PathLike
 
@@ -31,7 +31,7 @@ class VideoGenerator:
     ) -> "VideoGenerator":
         """Settings have the flags' names, with underscores. They become the defaults of every video."""
         keywords = read_keywords({"model_path": model_path, **settings})
-        overrides = resolve_machine(gather(config, keywords))
+        overrides = resolve_machine(merge_configs(config, keywords))
         _refuse_batches(overrides)
         require_launcher(overrides["num_gpus"])
         check_device(overrides["device"], local_ranks(overrides["num_gpus"]))

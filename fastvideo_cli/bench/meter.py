@@ -91,7 +91,7 @@ class Meter:
         self.device = device
         self.steps = steps
         self.times: list[float] = []
-        self.received = 0  # bytes, in the last step
+        self.bytes_received = 0  # in the last step
         silence_profiler()
         self._profile = torch.profiler.profile(acc_events=True)
         self._profiling = ExitStack()
@@ -99,7 +99,7 @@ class Meter:
     def begin(self) -> None:
         is_last_step = len(self.times) == self.steps - 1
         if is_last_step:
-            self.received = 0
+            self.bytes_received = 0
             self._profiling.enter_context(self._profile)
         devices.synchronize(self.device)
         self._start = time.perf_counter()
@@ -124,7 +124,7 @@ class Meter:
             async_op: bool,
         ) -> SimpleNamespace:
             from_others = sum(output_split_sizes) - output_split_sizes[group.rank()]
-            self.received += from_others * output.itemsize
+            self.bytes_received += from_others * output.itemsize
             work = send(output, input, output_split_sizes, input_split_sizes, group, async_op=async_op)
             return SimpleNamespace(wait=in_span("waiting", work.wait))
 

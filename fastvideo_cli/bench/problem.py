@@ -14,7 +14,7 @@ from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.planning.weightless import blank_job, describe, with_layers
 from fastvideo_cli.settings.overrides import Overrides
-from fastvideo_cli.weights.quantized import check_products
+from fastvideo_cli.weights.quantized import check_linear_precision
 from tile_attn.geometry import Tiling, Triple
 
 DEFAULT_WINDOW = (3, 3, 3)
@@ -78,7 +78,7 @@ def step_problem(overrides: Overrides, layers: int | None, repeats: int) -> tupl
     devices.check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
     family = describe(overrides["model_path"])
     job = blank_job(resolve_layout(overrides, family), family)
-    check_products(job.settings.linear_precision, job.settings.device)
+    check_linear_precision(job.settings.linear_precision, job.settings.device)
     if layers and layers > family.layers:
         raise InputError(f"--layers is {layers}, and this model has {family.layers}.")
     family = with_layers(family, layers or family.layers)

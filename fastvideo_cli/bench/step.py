@@ -26,7 +26,7 @@ from fastvideo_cli.planning.weightless import (
     weightless_components,
     weightless_pipeline,
 )
-from fastvideo_cli.weights.build import WeightSpec, build_transformer, empty_model, fill
+from fastvideo_cli.weights.build import WeightSpec, build_transformer, empty_model, load_tensors
 
 
 def typical_steps(job: Job, layers: int, repeats: int) -> Job:
@@ -54,7 +54,7 @@ def time_stock(family: Family, job: Job, device: torch.device) -> StepTime:
     settings = job.settings
     transformer = empty_model(family.config)
     names = list(transformer.state_dict())
-    fill(transformer, names, _random_weights(family, device), devices.DTYPES[settings.dtype], device)
+    load_tensors(transformer, names, _random_weights(family, device), devices.DTYPES[settings.dtype], device)
     pipe = weightless_pipeline(weightless_components(family, settings), transformer.to(device), family, job, device)
     meter = Meter(device, settings.num_inference_steps)
 
@@ -94,7 +94,7 @@ def time_ours(family: Family, job: Job, mesh: Mesh) -> dict[str, Any]:
         next(sampler(job, generation))
     assert generation.schedule
     return meter.result()._asdict() | {
-        "bytes_received": max(mesh.replica.all_gather_object(meter.received)),
+        "bytes_received": max(mesh.replica.all_gather_object(meter.bytes_received)),
         "backend": config.backend,
         "density": generation.schedule.density(),
     }

@@ -11,7 +11,7 @@ from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.messages import EXIT_OK, InputError, gigabytes, times
 from fastvideo_cli.settings.overrides import Overrides, fixed_window, read_value
-from fastvideo_cli.settings.sources import gather
+from fastvideo_cli.settings.sources import merge_configs
 
 if TYPE_CHECKING:
     from fastvideo_cli.bench.attention import Row
@@ -42,7 +42,7 @@ def attention(
     as_json: AsJson = False,
 ) -> None:
     """Time every attention backend beside its peers, on one mask. A strategy file gives its middle row."""
-    overrides = fixed_window(gather(config or (), flags))
+    overrides = fixed_window(merge_configs(config or (), flags))
     _check_grid_or_model(grid, overrides)
 
     from fastvideo_cli.bench.attention import bench_attention
@@ -127,7 +127,7 @@ def step(
     as_json: AsJson = False,
 ) -> None:
     """Time a denoising step on random weights, past any dense steps, and say where the time goes."""
-    overrides = fixed_window(gather(config or (), flags))
+    overrides = fixed_window(merge_configs(config or (), flags))
 
     from fastvideo_cli.bench.problem import step_problem
     from fastvideo_cli.cli.ranks import on_ranks

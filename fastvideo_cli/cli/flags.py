@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from fastvideo_cli.cli.console import report_failure, route_notices
 from fastvideo_cli.messages import EXIT_INTERRUPTED, Failure, explain, flag
 from fastvideo_cli.settings.overrides import read_flags
-from fastvideo_cli.settings.schema import GROUPS, REPEATS, Settings, extra, having
+from fastvideo_cli.settings.schema import GROUPS, REPEATS, Settings, metadata, settings_with
 
 Command = Callable[..., None]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -99,7 +99,7 @@ def _setting_parameter(name: str, help_section: str) -> Parameter:
     field = Settings.model_fields[name]
     option = typer.Option(
         flag(name),
-        metavar=extra(name)["metavar"] or " ",
+        metavar=metadata(name)["metavar"] or " ",
         help=field.description,
         rich_help_panel=help_section,
         show_default=False,
@@ -107,7 +107,7 @@ def _setting_parameter(name: str, help_section: str) -> Parameter:
     annotation: object
     if field.annotation is bool:
         annotation = Annotated[bool | None, option]
-    elif name in having(REPEATS):
+    elif name in settings_with(REPEATS):
         annotation = Annotated[list[str] | None, option]
     else:
         annotation = Annotated[str | None, option]

@@ -8,7 +8,7 @@ from fastvideo_cli.cli.flags import Configs, command
 from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.settings.sources import gather
+from fastvideo_cli.settings.sources import merge_configs
 
 
 @command(Settings.model_fields)
@@ -20,7 +20,7 @@ def generate(
     ] = False,
 ) -> None:
     """Make a video. Try: fastvideo generate --config demo"""
-    overrides = gather(config or (), flags)
+    overrides = merge_configs(config or (), flags)
 
     with importing("torch"):
         from fastvideo_cli.cli.dry_run import print_dry_run

@@ -14,8 +14,8 @@ from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.messages import InputError, flag, gigabytes, notice
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window
-from fastvideo_cli.settings.schema import REPEATS, Settings, having
-from fastvideo_cli.settings.sources import gather
+from fastvideo_cli.settings.schema import REPEATS, Settings, settings_with
+from fastvideo_cli.settings.sources import merge_configs
 
 if TYPE_CHECKING:
     from fastvideo_cli.models.family import Family
@@ -53,7 +53,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Predict a run's time and memory in every exact layout, without a GPU or weights."""
-    overrides = fixed_window(gather(config or (), flags))
+    overrides = fixed_window(merge_configs(config or (), flags))
     if "model_path" not in overrides:
         raise InputError("There is no model. Give --config, like wan2.2-t2v-a14b, or --model-path.")
 
@@ -114,7 +114,7 @@ def _recommended_flags(recommended: "Recommendation") -> list[str]:
 def _as_flags(overrides: Overrides) -> list[str]:
     words = []
     for name, setting in overrides.items():
-        values = setting if name in having(REPEATS) else [setting]
+        values = setting if name in settings_with(REPEATS) else [setting]
         for value in values:
             words.append(flag(name))
             if isinstance(value, tuple):

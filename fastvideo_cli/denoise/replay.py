@@ -61,5 +61,5 @@ class Replay:
             return
         text = f"Resuming after step {self.replayed_steps} of {steps}."
         if self.replayed_steps < steps and not self.resumes_exactly:
-            text += " The step cache and stale keys start empty, so the result will differ slightly."
+            text += " The step cache and stale KV start empty, so the result will differ slightly."
         warn(text)

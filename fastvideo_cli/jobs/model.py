@@ -15,19 +15,19 @@ from fastvideo_cli.outputs.target import EXTRAS
 from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.parallel.mesh import Group
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides, merge
-from fastvideo_cli.settings.schema import LOAD, Settings, having
+from fastvideo_cli.settings.schema import LOAD, Settings, settings_with
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
 from fastvideo_cli.weights.fingerprints import fingerprint_files, fingerprint_model
-from fastvideo_cli.weights.quantized import check_products
-from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, expert_setting, locate, read_weight_spec, sources
+from fastvideo_cli.weights.quantized import check_linear_precision
+from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, expert_setting, file_sources, locate, read_weight_spec
 
 
 def _locate_files(settings: Settings, fetch: bool) -> Files:
     """Without `fetch`, a setting that names any file on the Hub is left out whole."""
     files: Files = {}
     for setting in FILE_SETTINGS:
-        located = [locate(source, setting, fetch) for source in sources(settings, setting)]
+        located = [locate(source, setting, fetch) for source in file_sources(settings, setting)]
         paths = [path for path in located if path is not None]
         if paths and len(paths) == len(located):
             files[setting] = paths
@@ -46,7 +46,7 @@ class Model:
     def open(cls, checkpoint: Checkpoint, overrides: Overrides, videos: int = 1, dry: bool = False) -> "Model":
         family = detect(checkpoint.configs, checkpoint.source)
         settings = resolve(resolve_layout(overrides, family), family)
-        check_products(settings.linear_precision, settings.device)
+        check_linear_precision(settings.linear_precision, settings.device)
         files = _locate_files(settings, fetch=not dry)
         only_num_gpus_given = overrides.keys() & LAYOUT == {"num_gpus"}
         layout_is_automatic = settings.num_gpus > 1 and only_num_gpus_given
@@ -90,7 +90,7 @@ class Model:
     def job(self, overrides: Overrides) -> Job:
         """One video: `overrides` merged over the settings that the model was opened with."""
         self._check_needs_no_reload(overrides)
-        load_settings = having(LOAD)
+        load_settings = settings_with(LOAD)
         per_video = {name: value for name, value in overrides.items() if name not in load_settings}
         # Merging can drop some of these, as `cfg_parallel` when guidance is turned off, so they are put back.
         fixed = {name: value for name, value in self.overrides.items() if name in load_settings}
@@ -98,7 +98,7 @@ class Model:
         return prepare(merged, self.family, self.fingerprints, self.dry)
 
     def _check_needs_no_reload(self, overrides: Overrides) -> None:
-        requested = {name: value for name, value in overrides.items() if name in having(LOAD)}
+        requested = {name: value for name, value in overrides.items() if name in settings_with(LOAD)}
         if requested.get("device") == "auto":
             del requested["device"]
         changed = sorted(name for name, value in requested.items() if value != getattr(self.settings, name))

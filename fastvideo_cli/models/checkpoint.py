@@ -32,7 +32,7 @@ class Checkpoint:
 
 
 def component_classes(index: Any) -> dict[str, tuple[str, str]]:
-    """Each part's library and class."""
+    """Each component's library and class."""
     return {name: (v[0], v[1]) for name, v in index.items() if isinstance(v, list | tuple) and len(v) == 2 and v[0]}
 
 
@@ -62,7 +62,7 @@ def literal(files: Iterable[str]) -> list[str]:
 
 
 def _config_files(index: Mapping[str, object]) -> dict[str, str]:
-    """By part, for those that a family reads."""
+    """By component, for those that a family reads."""
     names = [name for name in component_classes(index) if name in CONFIG_FILES or name.startswith(WEIGHTED)]
     return {name: f"{name}/{CONFIG_FILES.get(name, 'config.json')}" for name in names}
 

@@ -115,7 +115,7 @@ def _sampled_sparse_kinds(kinds: dict[tuple[int, int], Kind], schedule: Schedule
 
 
 def _job_of_kind(job: Job, kind: Kind, layers: int) -> Job:
-    """Stale keys take three steps, of which the second is typical."""
+    """Stale KV takes three steps, of which the second is typical."""
     changes: dict[str, object] = {
         "timesteps": None,
         "scheduler": None,

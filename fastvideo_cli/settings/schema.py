@@ -129,7 +129,7 @@ class Attention(SettingsGroup):
 class Parallel(SettingsGroup):
     num_gpus: Count = setting(1, "N", "Ranks: GPUs, or processes on a CPU.", LOAD, INCIDENTAL, le=4096)
     sp_size: Count = setting(1, "N", "Ranks that share one sequence: Ulysses × ring.", LOAD, INCIDENTAL, le=4096)
-    ring_degree: Count = setting(1, "N", "Ring members within --sp-size.", LOAD, INCIDENTAL, le=4096)
+    ring_degree: Count = setting(1, "N", "Ring attention's size, within --sp-size.", LOAD, INCIDENTAL, le=4096)
     cfg_parallel: bool = setting(False, "", "Give each guidance branch half of the ranks.", LOAD, INCIDENTAL)
     dp_size: Count = setting(1, "N", "Replicas, each on its own videos of a batch.", LOAD, INCIDENTAL, le=4096)
     timeout: Number = setting(
@@ -202,20 +202,20 @@ class Settings(Batch, Output, Machine, Acceleration, Sampling, Weights, Input):
 GROUPS = (Input, Weights, Sampling, Attention, Parallel, Machine, Output, Batch)
 
 
-def extra(name: str) -> Any:
+def metadata(name: str) -> Any:
     """The `metavar` and `traits` that a setting was declared with."""
     return Settings.model_fields[name].json_schema_extra
 
 
 @cache
-def having(trait: str) -> frozenset[str]:
+def settings_with(trait: str) -> frozenset[str]:
     """The names of the settings that have `trait`."""
-    return frozenset(name for name in Settings.model_fields if trait in extra(name)["traits"])
+    return frozenset(name for name in Settings.model_fields if trait in metadata(name)["traits"])
 
 
 def incidental(kv_exchange: object) -> set[str]:
     """The names of the settings that the video does not depend on. With stale KV, it depends on the ring's size."""
-    names = set(having(INCIDENTAL))
+    names = set(settings_with(INCIDENTAL))
     if kv_exchange in ("stale", "frozen"):
         names.remove("ring_degree")
     return names

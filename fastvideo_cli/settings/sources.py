@@ -142,7 +142,7 @@ def _announce_corrections(merged: Overrides, sources: list[Overrides]) -> None:
         notice(correction(current, former))
 
 
-def gather(configs: str | os.PathLike | Sequence[str | os.PathLike], overrides: Overrides) -> Overrides:
+def merge_configs(configs: str | os.PathLike | Sequence[str | os.PathLike], overrides: Overrides) -> Overrides:
     """Merge a known model's preset, then each config in turn, then `overrides`. A record needs no preset."""
     names = [configs] if isinstance(configs, str | os.PathLike) else list(configs)
     declines_preset = any(str(name).lower() == NO_PRESET for name in names)

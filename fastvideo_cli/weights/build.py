@@ -83,7 +83,7 @@ def _load_packed_linear(
     return PackedLinear(weight.to(device), bias, down=torch.cat(downs), up=torch.cat(ups, dim=1))
 
 
-def fill(
+def load_tensors(
     model: "ModelMixin",
     names: list[str],
     spec: WeightSpec,
@@ -186,13 +186,13 @@ def build_transformer(
     dtype = DTYPES[settings.dtype]
     names = list(model.state_dict())
     outside_blocks = [name for name in names if name.split(".")[0] not in family.block_lists]
-    fill(model, outside_blocks, spec, dtype, storage_device)
+    load_tensors(model, outside_blocks, spec, dtype, storage_device)
     _move_buffers(model, storage_device)
     for block_list in family.block_lists:
         for index, block in enumerate(getattr(model, block_list)):
             in_block = [name for name in names if name.startswith(f"{block_list}.{index}.")]
             # Merging and quantizing are faster on the rank's device, wherever the block is stored afterwards.
-            fill(model, in_block, spec, dtype, mesh.device, keep_quantized=True)
+            load_tensors(model, in_block, spec, dtype, mesh.device, keep_quantized=True)
             _fuse_and_quantize(block, family, settings)
             if settings.shard_weights:
                 _shard(block, mesh)

@@ -31,7 +31,7 @@ class QuantizedLinear(PackedLinear):
         return out.unflatten(0, x.shape[:-1])
 
 
-def check_products(precision: str, device: str) -> None:
+def check_linear_precision(precision: str, device: str) -> None:
     """Refuse a GPU that is too old to multiply in `precision`."""
     actual = devices.capability(device)
     needed = CAPABILITIES.get(precision)

@@ -30,7 +30,7 @@ MAX_KEYS_SHOWN = 8
 Files = dict[str, list[Path]]  # by setting
 
 
-def sources(settings: Settings, name: str) -> tuple[str, ...]:
+def file_sources(settings: Settings, name: str) -> tuple[str, ...]:
     """The files that one of `FILE_SETTINGS` names, as the user gave them."""
     value = getattr(settings, name) or ()
     return (value,) if isinstance(value, str) else value

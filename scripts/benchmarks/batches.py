@@ -19,7 +19,7 @@ from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.outputs.journal import Entry, Journal
 from fastvideo_cli.settings.rows import read_rows
-from fastvideo_cli.settings.sources import gather
+from fastvideo_cli.settings.sources import merge_configs
 
 
 def journal() -> None:
@@ -36,13 +36,13 @@ def rows() -> None:
     figures = []
     for count in (10_000, 100_000):
         Path("jobs").write_text("".join(f'{{"prompt": "lava drifting up", "seed": {n}}}\n' for n in range(count)))
-        given = resolve_machine(gather("demo", {"jobs": "jobs"}))
-        model, start = Model.open(open_checkpoint("demo"), given), time.perf_counter()
-        checked = batch.check(batch.expand(read_rows(given), model), model)
+        overrides = resolve_machine(merge_configs("demo", {"jobs": "jobs"}))
+        model, start = Model.open(open_checkpoint("demo"), overrides), time.perf_counter()
+        checked = batch.check(batch.expand(read_rows(overrides), model), model)
         seconds = time.perf_counter() - start
         del checked
         tracemalloc.start()
-        held = list(batch.expand(read_rows(given), model))
+        held = list(batch.expand(read_rows(overrides), model))
         figures.append((seconds, tracemalloc.get_traced_memory()[1]))
         tracemalloc.stop()
         print(f"Checking {len(held):,} rows takes {seconds:.1f} s; the rows hold {figures[-1][1] / 1e6:.0f} MB")

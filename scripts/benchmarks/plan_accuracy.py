@@ -15,7 +15,7 @@ from fastvideo_cli.planning.predict import Planner
 from fastvideo_cli.planning.profile import load_profile
 from fastvideo_cli.planning.weightless import blank_job, describe, with_layers
 from fastvideo_cli.settings.overrides import merge
-from fastvideo_cli.settings.sources import gather
+from fastvideo_cli.settings.sources import merge_configs
 
 CASES = {
     "wan2.1-t2v-1.3b": {"height": 384, "width": 640, "num_frames": 13},
@@ -26,10 +26,12 @@ SPARSE = {"window": (3, 3, 3), "tile": (2, 4, 4), "dense_steps": 0}
 
 
 def compare(preset: str, settings: dict[str, Any]) -> None:
-    given = gather(preset, settings | {"guidance_scale": 1, "dtype": "fp32", "device": "cpu", "num_inference_steps": 1})
-    family = with_layers(describe(given["model_path"]), 1)
-    job = blank_job(merge(given), family)
-    predicted = Planner(family, load_profile(sys.argv[1]), given).predict_all()[0].denoising
+    overrides = merge_configs(
+        preset, settings | {"guidance_scale": 1, "dtype": "fp32", "device": "cpu", "num_inference_steps": 1}
+    )
+    family = with_layers(describe(overrides["model_path"]), 1)
+    job = blank_job(merge(overrides), family)
+    predicted = Planner(family, load_profile(sys.argv[1]), overrides).predict_all()[0].denoising
     seconds = time_ours(family, typical_steps(job, 1, 2), Mesh(CPU))["seconds"]
 
     def build_and_run() -> object:

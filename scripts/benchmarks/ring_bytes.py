@@ -29,7 +29,7 @@ def count(published: Counter[Triple]) -> int:
         with meter.exchanges():
             for chunk in LocalKV(keys, keys, TILING, ring).exchange((window,)):
                 chunk.handle()
-        received[window] = sum(ring.all_gather_object(meter.received))
+        received[window] = sum(ring.all_gather_object(meter.bytes_received))
     if ring.rank == 0:
         print(f"window 3,3,3: {received[3, 3, 3] / received[TILING.tiles]:.1%}", flush=True)
     if ring.rank == 0 and published:

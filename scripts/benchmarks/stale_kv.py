@@ -1,6 +1,6 @@
 """PSNR of stale and frozen keys against fresh ones, on the demo model with dense attention and a ring of 2.
 
-torchrun --nproc-per-node 2 scripts/benchmarks/old_keys.py
+torchrun --nproc-per-node 2 scripts/benchmarks/stale_kv.py
 """
 
 import torch

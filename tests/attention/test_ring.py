@@ -14,7 +14,7 @@ from tests.support.ranks import on_ranks
 from tests.support.variants import VARIANTS
 from tile_attn.geometry import Tiling
 
-# 1,000 tokens are three runs of 384, the last one short. So one member of a ring of 4 holds none.
+# 1,000 tokens are three runs of 384, the last one short. So one rank of a ring of 4 holds none.
 GRID, VIDEO, HEADS = (4, 10, 25), 1000, 2
 TEXT, VALID = 6, (6, 2)
 

@@ -32,7 +32,7 @@ DENSE = [[[(9, 9, 9)] * 3] * 2] * 5
 
 
 class Statement(TorchFunctionMode):
-    """A query sees its own member's keys of this step, and the others' of the step that `source` names."""
+    """A query sees its own ring rank's keys of this step, and the others' of the step that `source` names."""
 
     def __init__(self, owner, windows, source):
         super().__init__()
@@ -62,7 +62,7 @@ def late(*args):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_old_keys_follow_the_method(model, ranks):
+def test_stale_kv_follows_the_method(model, ranks):
     windows = random_windows(steps=5)
     sparse = {"mask_strategy_file_path": write_strategy("s.json", windows), "tile": TILE}
     sources = {"stale": lambda step: step - (step >= 2), "frozen": lambda step: min(step, 1)}

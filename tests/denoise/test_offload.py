@@ -29,13 +29,18 @@ EXPERTS = ("transformer", "transformer_2")
 
 
 def offloaded_weights(generator):
-    parts = generator._engine.components
-    return [weight for name in ("text_encoder", *EXPERTS) if parts.get(name) for weight in parts[name].parameters()]
+    components = generator._engine.components
+    return [
+        weight
+        for name in ("text_encoder", *EXPERTS)
+        if components.get(name)
+        for weight in components[name].parameters()
+    ]
 
 
 def blocks_of(generator):
-    parts = generator._engine.components
-    return [block for name in EXPERTS if parts.get(name) for block in parts[name].blocks]
+    components = generator._engine.components
+    return [block for name in EXPERTS if components.get(name) for block in components[name].blocks]
 
 
 def address(tensor):

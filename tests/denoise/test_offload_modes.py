@@ -13,16 +13,16 @@ from tests.support.weight_files import write_lora
 
 
 def offloaded(folder, settings, videos):
-    """The latents, and the parts on the device whenever a block runs."""
+    """The latents, and the components on the device whenever a block runs."""
     pretend_cuda.install()
     generator = VideoGenerator.from_pretrained(folder, device="cuda", dtype="fp32", **settings)
-    parts, seen = generator._engine.components, set()
-    watched = {name: parts[name] for name in ("text_encoder", "transformer", "transformer_2") if parts[name]}
-    watched["second block"] = parts["transformer"].blocks[1]
+    components, seen = generator._engine.components, set()
+    watched = {name: components[name] for name in ("text_encoder", "transformer", "transformer_2") if components[name]}
+    watched["second block"] = components["transformer"].blocks[1]
     for name in ("transformer", "transformer_2"):
-        parts[name].blocks[0].ffn.register_forward_hook(
+        components[name].blocks[0].ffn.register_forward_hook(
             lambda *_: seen.add(
-                tuple(name for name, part in watched.items() if any(x.is_cuda for x in part.parameters()))
+                tuple(name for name, component in watched.items() if any(x.is_cuda for x in component.parameters()))
             )
         )
     return [latents_of(generator, **video) for video in videos], seen

@@ -60,11 +60,11 @@ def test_a_trace_shows_the_stages(fastvideo, model):
 
 def encoder_calls(folder, settings):
     generator, calls = VideoGenerator.from_pretrained(folder, **settings), []
-    parts = generator._engine.components
+    components = generator._engine.components
     for name, module in [
-        ("text", parts["text_encoder"]),
-        ("image", parts["image_encoder"]),
-        ("vae", parts["vae"].quant_conv),
+        ("text", components["text_encoder"]),
+        ("image", components["image_encoder"]),
+        ("vae", components["vae"].quant_conv),
     ]:
         if module:
             module.register_forward_hook(lambda *_, name=name: calls.append(name))

@@ -67,13 +67,13 @@ def test_a_family_runs_on_two_pretend_gpus(model, name):
 def test_a_family_runs_in_bf16_with_stocks_fp32_modules(model, name):
     variant = VARIANTS[name]
     generator = VideoGenerator.from_pretrained(model(variant.model), dtype="bf16", **variant.ours())
-    parts = generator._engine.components
+    components = generator._engine.components
     wan_vae = name.startswith(("wan", "sana"))
     precise = {"vae": torch.float32, "image_encoder": torch.float32} if wan_vae else {}
     pipe = variant.load(model(variant.model), dtype={"default": torch.bfloat16} | precise)
-    assert parts["vae"].dtype == pipe.vae.dtype
+    assert components["vae"].dtype == pipe.vae.dtype
     kinds = {name: x.dtype for name, x in pipe.transformer.state_dict().items()}
-    assert all(kinds.get(name, torch.bfloat16) == x.dtype for name, x in parts["transformer"].state_dict().items())
+    assert all(kinds.get(name, torch.bfloat16) == x.dtype for name, x in components["transformer"].state_dict().items())
     assert error(latents_of(generator), variant.stock(pipe)) < 0.1
 
 

@@ -20,23 +20,23 @@ def busiest(work, hands):
 @pytest.mark.parametrize(("heads", "ranks"), [(40, 8), (12, 8), (3, 4), (11, 2)])
 def test_every_head_is_dealt_once_and_the_exchanges_keep_their_sizes(heads, ranks):
     work = tuple(random.Random(0).choices([1, 9, 27, 300], k=heads))
-    deal, equal = assign_by_work(work, ranks, 4), assign_by_work((7,) * heads, ranks, 4)
-    assert sorted(deal.order) == list(range(heads)) and deal.counts == equal.counts
+    assignment, equal = assign_by_work(work, ranks, 4), assign_by_work((7,) * heads, ranks, 4)
+    assert sorted(assignment.order) == list(range(heads)) and assignment.counts == equal.counts
     assert equal.order == tuple(range(heads))  # so nothing is reordered
 
 
 def test_a_deal_is_close_to_the_best_of_an_exhaustive_search():
-    draw, dealt, best = random.Random(0), 0, 0
+    draw, assigned, best = random.Random(0), 0, 0
     for _ in range(50):
         work = tuple(draw.choices([27, 45, 60, 150, 300], k=10))
-        dealt += busiest(work, map(assign_by_work(work, 2, 4).heads_of, range(2)))
+        assigned += busiest(work, map(assign_by_work(work, 2, 4).heads_of, range(2)))
         best += min(busiest(work, [hand, set(range(10)) - set(hand)]) for hand in combinations(range(10), 5))
-    assert best <= dealt < 1.01 * best
+    assert best <= assigned < 1.01 * best
 
 
 def test_the_heaviest_head_goes_to_the_rank_with_fewer_heads():
-    deal = assign_by_work((10, 1, 1), 2, 4)
-    assert [deal.heads_of(rank) for rank in range(2)] == [(1, 2), (0,)]
+    assignment = assign_by_work((10, 1, 1), 2, 4)
+    assert [assignment.heads_of(rank) for rank in range(2)] == [(1, 2), (0,)]
 
 
 def pairs_and_uploads(windows):

@@ -10,21 +10,21 @@ from tests.support.ranks import on_ranks
 from tests.support.variants import VARIANTS
 
 
-def layout(ulysses=1, ring=1, halves=False, **more):
-    return {"sp_size": ulysses * ring, "ring_degree": ring, "cfg_parallel": halves, **more}
+def layout(ulysses=1, ring=1, cfg=False, **more):
+    return {"sp_size": ulysses * ring, "ring_degree": ring, "cfg_parallel": cfg, **more}
 
 
 LAYOUTS = {
-    2: [layout(2), layout(ring=2), layout(halves=True), layout(2, shard_weights=True)],
+    2: [layout(2), layout(ring=2), layout(cfg=True), layout(2, shard_weights=True)],
     3: [layout(3), layout(ring=3)],
     4: [
         layout(4),
         layout(ring=4),
         layout(2, 2),
-        layout(2, halves=True),
-        layout(ring=2, halves=True, shard_weights=True),
+        layout(2, cfg=True),
+        layout(ring=2, cfg=True, shard_weights=True),
     ],
-    8: [layout(2, 2, halves=True)],
+    8: [layout(2, 2, cfg=True)],
 }
 
 
@@ -79,7 +79,7 @@ def late_on_pretend_gpus(layouts, *args):
 
 @pytest.mark.parametrize("name", ["wan-many-heads", "hunyuan", "sana"])
 def test_exchanges_survive_nccls_rules(model, alone, name):
-    layouts = [layout(2, halves=True), layout(2, 2), layout(ring=4, kv_exchange="stale", warmup_steps=3)]
+    layouts = [layout(2, cfg=True), layout(2, 2), layout(ring=4, kv_exchange="stale", warmup_steps=3)]
     ranks = on_ranks(4, late_on_pretend_gpus, layouts, model(name), *cases(name))
     collectives.assert_same_order([seen for _, seen in ranks])
     for results in ranks[0][0]:

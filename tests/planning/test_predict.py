@@ -13,7 +13,7 @@ from fastvideo_cli.planning.denoising import trace_denoising
 from fastvideo_cli.planning.predict import Planner
 from fastvideo_cli.planning.profile import load_profile
 from fastvideo_cli.planning.weightless import blank_job, describe
-from fastvideo_cli.settings.sources import gather, known_models, preset_files
+from fastvideo_cli.settings.sources import known_models, merge_configs, preset_files
 from tests.support import collectives
 from tests.support.oracle import TILE, latents_of
 from tests.support.ranks import on_ranks
@@ -58,9 +58,9 @@ def test_traced_operations_equal_a_real_runs(model):
 
 @pytest.mark.parametrize("preset", [name for name in preset_files() if name not in ("demo", "four-steps")])
 def test_every_presets_real_shapes_trace(preset):
-    given = gather(preset, {"window": (3, 3, 3)} if preset.endswith("-sta") else {})
-    assert known_models()[given["model_path"].lower()]["configs"]
-    planner = Planner(family := describe(given["model_path"]), load_profile("h100"), given)
+    overrides = merge_configs(preset, {"window": (3, 3, 3)} if preset.endswith("-sta") else {})
+    assert known_models()[overrides["model_path"].lower()]["configs"]
+    planner = Planner(family := describe(overrides["model_path"]), load_profile("h100"), overrides)
     job = blank_job(planner.overrides | Layout(2, 2, 1, False, 1)._asdict(), family)
     run, (time, space), settings = (
         trace_denoising(job, family, planner.components, planner.profile),

@@ -18,7 +18,7 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import CONFIG_FILES
 from fastvideo_cli.planning.weightless import describe
 from fastvideo_cli.settings.overrides import read_flags
-from fastvideo_cli.settings.sources import gather, known_models
+from fastvideo_cli.settings.sources import known_models, merge_configs
 from tests.support import tiny
 from tests.support.oracle import BASE, call, error, latents_of, record, stock_pipeline
 from tests.support.paths import STORED
@@ -29,23 +29,27 @@ HUB_IDS = [name for name in known_models() if name != "demo"]
 
 def config_folder(hub_id, folder, **changes):
     """A known model's folder, as far as its configs go. Real ones hold more keys than we ship."""
-    for part, config in known_models()[hub_id.lower()]["configs"].items():
-        file = "model_index.json" if part == "model_index" else f"{part}/{CONFIG_FILES.get(part, 'config.json')}"
+    for component, config in known_models()[hub_id.lower()]["configs"].items():
+        file = (
+            "model_index.json"
+            if component == "model_index"
+            else f"{component}/{CONFIG_FILES.get(component, 'config.json')}"
+        )
         path = Path(folder, file)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(config | {"_diffusers_version": "0.33.0"} | changes.get(part, {})))
+        path.write_text(json.dumps(config | {"_diffusers_version": "0.33.0"} | changes.get(component, {})))
     return str(Path(folder).absolute())
 
 
 def preset_of(source, *configs):
-    merged = gather(configs, read_flags({"model_path": source}))
+    merged = merge_configs(configs, read_flags({"model_path": source}))
     return {name: value for name, value in merged.items() if name != "model_path"}
 
 
 def job_for(preset, **flags):
-    given = resolve_machine(gather(preset, read_flags({"prompt": "a fox"} | flags)))
-    family = describe(given["model_path"])
-    return prepare(resolve_layout(given, family), family, {})
+    overrides = resolve_machine(merge_configs(preset, read_flags({"prompt": "a fox"} | flags)))
+    family = describe(overrides["model_path"])
+    return prepare(resolve_layout(overrides, family), family, {})
 
 
 def advised_flags(notices):

@@ -7,12 +7,12 @@ import pytest
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.settings.overrides import read_flags
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.settings.sources import gather
+from fastvideo_cli.settings.sources import merge_configs
 from tests.support.paths import ROOT
 
 
 def settings(*configs, **flags):
-    return gather(configs, read_flags(flags))
+    return merge_configs(configs, read_flags(flags))
 
 
 def test_later_sources_win():

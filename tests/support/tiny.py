@@ -70,10 +70,10 @@ def wan_vae(**config):
     return AutoencoderKLWan(**size | statistics | config)
 
 
-def wan(pipeline=WanPipeline, **parts):
+def wan(pipeline=WanPipeline, **components):
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
     usual = {"tokenizer": tokenizer(), "text_encoder": UMT5EncoderModel(UMT5Config(**T5)), "scheduler": scheduler}
-    return pipeline(**usual | {"vae": wan_vae(), "transformer": wan_transformer()} | parts)
+    return pipeline(**usual | {"vae": wan_vae(), "transformer": wan_transformer()} | components)
 
 
 def wan_with_image_encoder(**config):
@@ -183,8 +183,8 @@ def ltx(**vae_config):
 
 
 def ltx_condition():
-    parts = ltx(timestep_conditioning=True).components
-    return diffusers.LTXConditionPipeline(**parts | {"scheduler": FlowMatchEulerDiscreteScheduler()})
+    components = ltx(timestep_conditioning=True).components
+    return diffusers.LTXConditionPipeline(**components | {"scheduler": FlowMatchEulerDiscreteScheduler()})
 
 
 def sana():
