@@ -7,7 +7,7 @@ from fastvideo_cli.denoise.compiling import compile_blocks
 from fastvideo_cli.denoise.cross_attention_cache import cache_cross_attention
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.routing import route_attention
-from fastvideo_cli.denoise.sequence_parallel import shard_tokens
+from fastvideo_cli.denoise.sequence_parallel import mix_across_shards, shard_tokens
 from fastvideo_cli.denoise.step_cache import add_step_cache, has_step_cache
 from fastvideo_cli.denoise.wrapper import TransformerWrapper
 from fastvideo_cli.models.family import Family
@@ -28,6 +28,8 @@ def accelerate(
         count_calls(transformer)
     route_attention(transformer, family)
     shard_tokens(transformer, family)
+    if loaded_with is None or loaded_with.sp_size > 1:
+        mix_across_shards(transformer, family)
     add_step_cache(transformer, family)
     if loaded_with is None:
         return transformer

@@ -19,12 +19,16 @@ def shard_tokens(transformer: nn.Module, family: Family) -> None:
     first_block = family.blocks(transformer)[0]
     for module, argument, dim in [*family.token_inputs(transformer), TokenInput(first_block, "hidden_states", dim=1)]:
         _edit(module, argument, partial(_shard, dim))
-    for module, argument, change in family.shard_edits(transformer):
-        _edit(module, argument, partial(_change_if_sharded, change))
     if mask := family.text_mask(transformer):
         before(mask.module, partial(_measure_text, mask.argument))
         before(first_block, _drop_text_padding)
     after(family.output_projection(transformer), _gather)
+
+
+def mix_across_shards(transformer: nn.Module, family: Family) -> None:
+    """For layers that mix tokens outside attention. These hooks lie inside a block, so they cut its compiled graph."""
+    for module, argument, change in family.shard_edits(transformer):
+        _edit(module, argument, partial(_change_if_sharded, change))
 
 
 def _edit(module: nn.Module, argument: str | None, change: Callable[[Generation, Any], object]) -> None:

@@ -79,7 +79,7 @@ def test_a_pipeline_that_only_shares_the_transformer_is_stock_with_a_notice(mode
     variant = VARIANTS[name]
     pipe = variant.load(model(variant.model))
     before = variant.stock(pipe)
-    windows = {} if name == "sana" else sliding(NARROW, tile=(1, 2, 2))
+    windows = sliding(NARROW, tile=(1, 2, 2)) if variant.softmax else {}
     assert error(variant.stock(accelerate_pipeline(pipe, cache_threshold=100, **windows)), before) > 1e-2
     assert not caplog.text.count("runs as in stock diffusers")
 

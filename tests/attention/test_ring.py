@@ -75,7 +75,7 @@ def test_a_ring_shares_one_key_mean_in_8_bits(model):
 def bytes_received(rows):
     seen, axis, tiling = (
         collectives.watch(),
-        Group.of(torch.distributed.process_group.WORLD),
+        Group.of(torch.distributed.group.WORLD),
         Tiling((30, 48, 80), (6, 8, 8)),
     )
     tokens, totals = tiling.count_tokens(ring_tiles(tiling, axis.size)[axis.rank]), []

@@ -24,6 +24,7 @@ from tests.support.oracle import (
     write_strategy,
 )
 from tests.support.ranks import on_ranks
+from tests.support.stale_oracle import stale_on_one_rank
 from tests.support.variants import VARIANTS
 from tile_attn.geometry import Tiling
 
@@ -74,6 +75,16 @@ def test_stale_kv_follows_the_method(model, ranks):
     results = on_ranks(ranks, late, model(), BASE | STEPS | {"sp_size": ranks, "ring_degree": 2}, *videos)[0]
     assert max(map(error, results, expected)) < 1e-4
     assert min(error(expected[0], expected[1]), error(expected[1], expected[3])) > 1e-2
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_oracle_for_pairs_of_options_states_the_same_method(model, sparse):
+    windows = random_windows(steps=5) if sparse else DENSE
+    strategy = {"mask_strategy_file_path": write_strategy("s.json", windows), "tile": TILE} if sparse else {}
+    with Statement(owners(sparse), windows, lambda step: step - (step >= 2)):
+        expected = stock(model(), **STEPS)
+    with stale_on_one_rank(warmup_steps=2):
+        assert error(ours(model(), BASE | STEPS | strategy), expected) < 1e-4
 
 
 def test_a_new_expert_gets_fresh_keys(model):

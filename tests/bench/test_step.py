@@ -1,20 +1,63 @@
 """`fastvideo bench step`."""
 
 import json
+import time
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastvideo_cli.bench.meter import in_span, operator_seconds
+from tests.support import tiny
 from tests.support.ranks import command, on_ranks
+
+SMALL = {"height": 64, "width": 64, "num_frames": 9, "layers": 1, "repeats": 1, "json": True}
+
+
+class Delay(TorchDispatchMode):
+    """Each call of the operators whose name holds `name` takes this much longer."""
+
+    def __init__(self, name, seconds):
+        super().__init__()
+        self.name, self.seconds = name, seconds
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if self.name in op.name():
+            time.sleep(self.seconds)
+        return op(*args, **kwargs or {})
+
+
+def largest(split):
+    return max(split, key=split.get)
 
 
 @pytest.mark.parametrize("name", ["wan-experts-i2v", "cog-5b-i2v", "hunyuan-1.5", "ltx", "sana"])
-def test_bench_step_splits_the_time(fastvideo, model, name):
-    size = {"height": 64, "width": 64, "num_frames": 9, "layers": 1, "repeats": 2}
-    step = json.loads(fastvideo("bench", "step", model_path=model(name), **size, json=True).stdout)
+def test_bench_step_runs_a_family_beside_stock(fastvideo, model, name):
+    step = json.loads(fastvideo("bench", "step", model_path=model(name), **SMALL).stdout)
     assert step["split"]["linear"] > 0 < step["stock_split"]["linear"] and step["layers"] == 1
-    assert step["split"]["rest"] > 0 < step["stock_split"]["rest"]
+
+
+# Each delay comes to about half a second a step, where the step itself takes a few hundredths.
+@pytest.mark.parametrize(
+    ("operator", "seconds", "part"),
+    [("scaled_dot_product", 0.25, "attention"), ("addmm", 0.03, "linear"), ("gelu", 0.25, "rest")],
+)
+def test_a_known_delay_lands_in_its_part(fastvideo, model, operator, seconds, part):
+    with Delay(operator, seconds):
+        step = json.loads(fastvideo("bench", "step", model_path=model(), **SMALL, guidance_scale=1).stdout)
+    assert largest(step["split"]) == largest(step["stock_split"]) == part
+
+
+def beside_a_slow_rank(flags):
+    with Delay("gelu", 0.25) if torch.distributed.get_rank() == 1 else nullcontext():
+        return command(flags)
+
+
+def test_waiting_for_a_slow_rank_is_exchange(model):
+    flags = tiny.flags(SMALL | {"model_path": model(), "guidance_scale": 1, "sp_size": 2})
+    step = json.loads(on_ranks(2, beside_a_slow_rank, ["bench", "step", *flags])[0])
+    assert largest(step["split"]) == "exchange"
 
 
 def test_each_operator_counts_once_and_in_its_part():

@@ -32,7 +32,7 @@ def compiled(folder, settings, inductor=True):
 
 
 def settings_of(name):
-    return VARIANTS[name].ours() | ({} if name == "sana" else SLIDING)
+    return VARIANTS[name].ours() | (SLIDING if VARIANTS[name].softmax else {})
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "wan-ti2v-image"])

@@ -136,7 +136,7 @@ def prefetched_videos(folder):
     generator = VideoGenerator.from_pretrained(folder, **ON_GPU, offload="block")
     for block in blocks_of(generator):
         block.register_forward_hook(
-            lambda block, *_: pretend_streams.log("block", COMPUTE, address(block.scale_shift_table))
+            lambda block, *_: pretend_streams.log("block", COMPUTE, address(block.scale_shift_table)), prepend=True
         )
     videos = [logged_video(generator), logged_video(generator, cache_threshold=100)]
     assert len(pretend_streams.PINNED) == 2

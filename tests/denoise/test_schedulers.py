@@ -26,7 +26,7 @@ def timesteps_seen(folder, **settings):
     )
     for name in ("transformer", "transformer_2"):
         if expert := generator._engine.components.get(name):
-            expert.register_forward_pre_hook(lambda _, args: seen.append(args[1].item()))
+            expert.register_forward_pre_hook(lambda _, __, call: seen.append(call["timestep"].item()), with_kwargs=True)
     return latents_of(generator), seen
 
 

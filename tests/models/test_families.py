@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 import pytest
 import torch
+from diffusers import AutoencoderKLWan
 from tokenizers import ByteLevelBPETokenizer
 
 from fastvideo_cli import VideoGenerator
@@ -34,7 +35,7 @@ def test_a_variant_equals_stock_on_one_rank_and_two(model, name, frames, monkeyp
     folder, settings = model(variant.model), variant.ours()
     pipe = variant.load(folder)
     videos, expected = [{}], [variant.stock(pipe)]
-    if name != "sana":
+    if variant.softmax:
         windows = random_windows()
         videos.append({"mask_strategy_file_path": write_strategy("s.json", windows), "tile": TILE})
         with variant.masked(windows, TILE):
@@ -47,7 +48,7 @@ def test_a_variant_equals_stock_on_one_rank_and_two(model, name, frames, monkeyp
     assert np.abs(frames[0] - 255 * variant.stock(pipe, "np")[0]).max() < 1
     assert max(map(error, on_ranks(2, ours, folder, settings | {"sp_size": 2}, *videos)[0], expected)) < 1e-4
 
-    if name != "cog-2b":  # which has no RoPE
+    if variant.rope:
         shard = TokenLayout.shard
         # Only RoPE tables lie between -1 and 1.
         monkeypatch.setattr(
@@ -68,7 +69,7 @@ def test_a_family_runs_in_bf16_with_stocks_fp32_modules(model, name):
     variant = VARIANTS[name]
     generator = VideoGenerator.from_pretrained(model(variant.model), dtype="bf16", **variant.ours())
     components = generator._engine.components
-    wan_vae = name.startswith(("wan", "sana"))
+    wan_vae = isinstance(components["vae"], AutoencoderKLWan)
     precise = {"vae": torch.float32, "image_encoder": torch.float32} if wan_vae else {}
     pipe = variant.load(model(variant.model), dtype={"default": torch.bfloat16} | precise)
     assert components["vae"].dtype == pipe.vae.dtype

@@ -39,7 +39,7 @@ def test_wan_encodes_an_image_in_fp32_and_decodes_in_the_narrow_dtype(model, fra
     # Our norm rounds less often than stock's, so the bits differ. In fp16 few pixels do, and their count varies.
     assert 0 < error(torch.from_numpy(frames[0]), exact) <= 1.5 * error(stocks, exact)
 
-    family, settings = generator._model.family, generator._model.settings
+    family, settings = generator._engine.family, generator._engine.model.settings
     loaded = list(generator._engine.components["vae"].parameters())
     planned = list(weightless_components(family, settings)["vae"].parameters())
     assert [weight.dtype for weight in planned] == [weight.dtype for weight in loaded]

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from fastvideo_cli.parallel import devices
 from tests.support import pretend_streams
@@ -51,9 +50,27 @@ def _check_collective(op, args, tensors):
         assert all(x.is_cuda and x.is_contiguous() for x in tensors), f"{op}: NCCL needs contiguous GPU tensors"
 
 
+def _map_tensors(function, value):
+    """torch's pytree does this too, and would take most of these tests' time."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_map_tensors(function, item) for item in value])
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
 def run(op, args, kwargs):
-    leaves, structure = tree_flatten((args, kwargs))
-    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    tensors, originals = [], {}
+
+    def reveal(x):
+        real = getattr(x, "real_values", x)
+        tensors.append(x)
+        originals[id(real)] = x
+        return real
+
+    real_args, real_kwargs = _map_tensors(reveal, (args, kwargs))
     if getattr(op, "namespace", None) == "c10d":
         _check_collective(op, args, tensors)
     places = {x.device for x in tensors if x.is_cuda or (x.ndim and not x.is_meta)}
@@ -61,20 +78,17 @@ def run(op, args, kwargs):
     place = kwargs.get("device") or next((x.device for x in tensors if x.is_cuda), CPU)
     if op is aten.index.Tensor:
         assert args[0].is_cuda or place.type != "cuda", "a GPU index into a CPU tensor"
-    real = [getattr(x, "real_values", x) for x in leaves]
-    originals = {id(value): leaf for value, leaf in zip(real, leaves)}
-    args, kwargs = tree_unflatten(real, structure)
-    if op is aten.copy_.default and pretend_streams.defer_copy(*args[:2]):
-        return leaves[0]
+    if op is aten.copy_.default and pretend_streams.defer_copy(*real_args[:2]):
+        return args[0]
     if place.type == "cuda" and "device" in kwargs:
-        kwargs = kwargs | {"device": CPU}
+        real_kwargs["device"] = CPU
 
     def disguise(x):
         if id(x) in originals:
             return originals[id(x)]
         return Disguised(x, torch.device("cuda", place.index or 0)) if place.type == "cuda" else x
 
-    return tree_map_only(torch.Tensor, disguise, op(*args, **kwargs))
+    return _map_tensors(disguise, op(*real_args, **real_kwargs))
 
 
 class Placement(TorchDispatchMode):

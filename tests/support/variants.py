@@ -1,6 +1,7 @@
 """Each model variant at a size whose tokens do not divide, with the way that stock diffusers is called for it."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import diffusers
 import numpy as np
@@ -17,6 +18,12 @@ class Variant:
     grid: tuple = GRID
     images: tuple = ()
     pipeline: str | None = None  # where stock needs another class than the folder's
+    renamed: dict = field(default_factory=dict)  # stock's names for our settings; None where it takes none
+    stock_only: dict = field(default_factory=dict)  # further arguments for stock
+    calls_per_step: int = 2  # 1 where guidance is a batch of two
+    text_first: bool = False  # in stock's joint attention
+    rope: bool = True
+    softmax: bool = True
 
     def ours(self):
         settings = BASE | self.settings
@@ -33,25 +40,17 @@ class Variant:
         return pipe
 
     def stock(self, pipe, output_type="latent", **more):
-        arguments = {name: value for name, value in self.ours().items() if not name.endswith("_path")}
-        arguments |= {name: Image.open(f"{name}.png") for name in self.images}
-        if self.model == "hunyuan":
-            arguments["true_cfg_scale"] = arguments["guidance_scale"]
-            arguments["guidance_scale"] = arguments.pop("embedded_cfg_scale")
-        if self.model == "hunyuan-1.5":
-            del arguments["guidance_scale"]
-            pipe.tokenizer_max_length = arguments.pop("max_sequence_length")
-        if self.model == "sana":
-            arguments |= {"frames": arguments.pop("num_frames"), "use_resolution_binning": False}
-        if pipe.vae.config.get("timestep_conditioning"):
-            arguments |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
-        if "fps" in arguments:
-            arguments["frame_rate"] = arguments.pop("fps")
+        settings = self.ours()
+        arguments = {name: Image.open(settings.pop(f"{name}_path")) for name in self.images} | self.stock_only
+        for name, value in settings.items():
+            if stock_name := self.renamed.get(name, name):
+                arguments[stock_name] = value
+        if hasattr(pipe, "tokenizer_max_length"):
+            pipe.tokenizer_max_length = settings["max_sequence_length"]
         return pipe(**arguments | more, generator=torch.Generator().manual_seed(1024), output_type=output_type).frames
 
     def masked(self, windows, tile):
-        batched = self.model.startswith(("cog", "ltx"))
-        return Masked(windows, self.grid, tile, 1 if batched else 2, text_first=self.model.startswith("cog"))
+        return Masked(windows, self.grid, tile, self.calls_per_step, self.text_first)
 
 
 IMAGE, BOTH = ("image",), ("image", "last_image")
@@ -59,6 +58,9 @@ SMALL = {"height": 48, "width": 80, "num_frames": 9}
 DOUBLE = {"height": 96, "width": 160, "num_frames": 9}
 FEW = (3, 3, 5)
 LTX = {"height": 96, "width": 160, "num_frames": 17, "fps": 12}
+DECODE_NOISE = {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
+Cog = partial(Variant, calls_per_step=1, text_first=True)
+Ltx = partial(Variant, calls_per_step=1, renamed={"fps": "frame_rate"})
 VARIANTS = {
     "wan-i2v": Variant("wan-i2v", SMALL | {"max_sequence_length": 512}, FEW, IMAGE),
     "wan-first-last": Variant("wan-first-last", SMALL | {"max_sequence_length": 512}, FEW, BOTH),
@@ -66,17 +68,34 @@ VARIANTS = {
     "wan-experts-i2v": Variant("wan-experts-i2v", SMALL, FEW, BOTH),
     "wan-ti2v": Variant("wan-ti2v", DOUBLE, FEW),
     "wan-ti2v-image": Variant("wan-ti2v", DOUBLE, FEW, IMAGE, "WanImageToVideoPipeline"),
-    "cog-2b": Variant("cog-2b", SMALL, FEW),
-    "cog-5b": Variant("cog-5b", SMALL, FEW),
-    "cog-5b-i2v": Variant("cog-5b-i2v", images=IMAGE),
-    "cog-1.5": Variant("cog-1.5", SMALL | {"num_frames": 17}, FEW),
-    "cog-1.5-i2v": Variant("cog-1.5-i2v", SMALL | {"num_frames": 17}, FEW, IMAGE),
+    "cog-2b": Cog("cog-2b", SMALL, FEW, rope=False),
+    "cog-5b": Cog("cog-5b", SMALL, FEW),
+    "cog-5b-i2v": Cog("cog-5b-i2v", images=IMAGE),
+    "cog-1.5": Cog("cog-1.5", SMALL | {"num_frames": 17}, FEW),
+    "cog-1.5-i2v": Cog("cog-1.5-i2v", SMALL | {"num_frames": 17}, FEW, IMAGE),
     # Its preamble has 95 real tokens and about 120 of ours, so the text is part prompt and part padding.
-    "hunyuan": Variant("hunyuan", SMALL | {"embedded_cfg_scale": 5.0, "max_sequence_length": 40}, FEW),
-    "hunyuan-1.5": Variant("hunyuan-1.5", SMALL | {"prompt": 'a red fox "cat"'}, FEW),
-    "ltx": Variant("ltx", LTX, FEW),
-    "ltx-image": Variant("ltx-timed-vae", LTX, FEW, IMAGE, "LTXImageToVideoPipeline"),
-    "ltx-condition": Variant("ltx-condition", LTX, FEW, IMAGE),
-    "sana": Variant("sana", {"height": 64, "width": 96, "num_frames": 9}, (3, 4, 6)),
+    "hunyuan": Variant(
+        "hunyuan",
+        SMALL | {"embedded_cfg_scale": 5.0, "max_sequence_length": 40},
+        FEW,
+        renamed={"guidance_scale": "true_cfg_scale", "embedded_cfg_scale": "guidance_scale"},
+    ),
+    "hunyuan-1.5": Variant(
+        "hunyuan-1.5",
+        SMALL | {"prompt": 'a red fox "cat"'},
+        FEW,
+        renamed={"guidance_scale": None, "max_sequence_length": None},
+    ),
+    "ltx": Ltx("ltx", LTX, FEW),
+    "ltx-image": Ltx("ltx-timed-vae", LTX, FEW, IMAGE, "LTXImageToVideoPipeline", stock_only=DECODE_NOISE),
+    "ltx-condition": Ltx("ltx-condition", LTX, FEW, IMAGE, stock_only=DECODE_NOISE),
+    "sana": Variant(
+        "sana",
+        {"height": 64, "width": 96, "num_frames": 9},
+        (3, 4, 6),
+        renamed={"num_frames": "frames"},
+        stock_only={"use_resolution_binning": False},
+        softmax=False,
+    ),
 }
 FAMILIES = ["wan-i2v", "wan-ti2v-image", "cog-1.5-i2v", "hunyuan", "hunyuan-1.5", "ltx-image", "sana"]
