@@ -6,13 +6,16 @@ TORCH ?= torch==2.13.0
 # The Triton that its CUDA build requires. Beside a CPU build, pip would take the newest.
 TRITON ?= $(if $(filter torch==2.13.0,$(TORCH)),triton==3.7.1,triton)
 
-.PHONY: demo test test-gpu bench-gpu lint install
+.PHONY: demo test test-quick test-gpu bench-gpu lint install
 
 demo: install
 	$(BIN)/fastvideo generate --config demo --sp-size 2 --device cpu --output-path outputs/demo.mp4 --overwrite
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-quick: install
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not gpu and not slow'
 
 test-gpu: install
 	$(BIN)/pytest -m gpu

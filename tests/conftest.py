@@ -1,4 +1,3 @@
-import functools
 import logging
 import os
 from pathlib import Path
@@ -9,6 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny tensors gain nothing from 
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
 
 import pytest
+from filelock import FileLock
 from typer.testing import CliRunner
 
 from fastvideo_cli.cli import app
@@ -17,12 +17,15 @@ from tests.support import tiny
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """The folder of a tiny model by its name in `tiny.MODELS`, built on first use."""
+    """The folder of a tiny model by its name in `tiny.MODELS`. The first worker that needs it builds it for all."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
-    @functools.cache
     def folder(name="wan"):
-        path = tmp_path_factory.mktemp(name)
-        tiny.build(name).save_pretrained(path)
+        path = shared / f"{name}-model"
+        with FileLock(shared / f"{name}.lock"):
+            if not path.exists():
+                tiny.build(name).save_pretrained(path)
         return str(path)
 
     return folder

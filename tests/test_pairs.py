@@ -101,7 +101,7 @@ def joined(row, without=()):
 def run_all(runs):
     compile = torch.compile
     torch.compile = lambda forward, **_: torch.compiler.reset() or compile(forward, backend="eager")
-    return [latents_of(VideoGenerator.from_pretrained(**settings)) for settings in runs]
+    return [latents_of(VideoGenerator.from_pretrained(**settings), decode=True) for settings in runs]
 
 
 def most_error(settings):

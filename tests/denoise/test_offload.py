@@ -81,7 +81,7 @@ def video_after_an_error(folder, mode):
         with pytest.raises(torch.OutOfMemoryError):
             latents_of(generator)
         assert not any(weight.is_cuda for weight in weights)
-        latents = latents_of(generator)
+        latents = latents_of(generator, decode=True)
     assert downloads.total > 0 and downloads.of_weights == 0
     assert [weight.data_ptr() for weight in weights] == addresses
     return latents
@@ -291,7 +291,9 @@ def test_offloading_on_a_gpu_compiles_no_more_graphs(model, mode):
     def compiled(offload):
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
-        latents = ours(model("wan-experts"), ON_GPU | {"offload": offload, "compile": True}, {}, {"seed": 1})[-1]
+        latents = ours(
+            model("wan-experts"), ON_GPU | {"offload": offload, "compile": True}, {}, {"seed": 1}, decode=True
+        )[-1]
         assert record()["layout"]["offload"] == offload
         return latents, torch._dynamo.utils.counters["stats"]["unique_graphs"]
 

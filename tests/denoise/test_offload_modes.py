@@ -25,7 +25,7 @@ def offloaded(folder, settings, videos):
                 tuple(name for name, component in watched.items() if any(x.is_cuda for x in component.parameters()))
             )
         )
-    return [latents_of(generator, **video) for video in videos], seen
+    return [latents_of(generator, decode=True, **video) for video in videos], seen
 
 
 @pytest.mark.parametrize(("offload", "size"), [("model", 1), ("block", 2)])

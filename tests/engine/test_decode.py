@@ -51,7 +51,7 @@ def frames_made(folder, settings):
     HunyuanVideo.decode_tile = 32
     written, write = [], engine.write_mp4
     engine.write_mp4 = lambda *args: (written.append(args[1].numpy()), write(*args))
-    ours(folder, settings)
+    ours(folder, settings, decode=True)
     return written
 
 

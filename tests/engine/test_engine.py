@@ -11,6 +11,7 @@ from tests.support.oracle import (
     TILE,
     error,
     ours,
+    ours_decoded,
     random_windows,
     record,
     stock,
@@ -32,7 +33,7 @@ SIZES = [
 @pytest.mark.parametrize(("name", "size"), [("wan", 1), ("wan", 2), ("wan", 3), ("wan", 4), ("wan-two-heads", 3)])
 def test_dense_equals_stock_on_any_rank_count(model, name, size):
     expected = [stock(model(name), **case) for case in SIZES]
-    for results in on_ranks(size, ours, model(name), BASE | {"sp_size": size}, *SIZES):
+    for results in on_ranks(size, ours_decoded, model(name), BASE | {"sp_size": size}, *SIZES):
         assert max(map(error, results, expected)) < 1e-4
 
 

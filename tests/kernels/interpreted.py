@@ -1,11 +1,13 @@
 """The Triton kernels in Triton's interpreter. test_triton.py runs this file, with TRITON_INTERPRET=1."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from triton.runtime.interpreter import InterpretedFunction
 
 from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
 from tile_attn import sliding_tile_attention
@@ -20,6 +22,21 @@ from tile_attn.triton_backend.configs import Config
 PLAN = Plan(Tiling((1, 10, 23), (1, 10, 7)), ((1, 1, 3),), query_tiles=(0, 3), text_queries=3, text_keys=(70, 2))
 SMALL = Plan(Tiling((1, 4, 7), (1, 4, 5)), ((1, 1, 1),))
 each_load = pytest.mark.parametrize("descriptors", [False, True])
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_device_functions():
+    """The interpreter patches all of `triton.language` again at each call inside a kernel. Once is enough."""
+    stock_call, called = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function in called:
+            return function.rewrite()(*args, **kwargs)
+        called.add(function)
+        return stock_call(function, *args, **kwargs)
+
+    with patch.object(InterpretedFunction, "__call__", call):
+        yield
 
 
 def run(q, k, v, plan, descriptors=True, precision="exact", block=64):

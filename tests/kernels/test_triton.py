@@ -28,6 +28,7 @@ def test_in_the_interpreter():
         "-m",
         "pytest",
         "-q",
+        "--noconftest",  # which imports diffusers
         "-p",
         "no:cacheprovider",
         Path(__file__).with_name("interpreted.py"),

@@ -24,7 +24,11 @@ def test_the_preset_draws_what_it_is_asked_for(fastvideo, scene, way):
 
 def test_8_bit_attention_stays_close():
     exact, *rounded = ours(
-        "demo", {"device": "cpu"}, {}, {"attention_precision": "int8"}, {"attention_precision": "fp8"}
+        "demo",
+        {"device": "cpu", "num_inference_steps": 8},
+        {},
+        {"attention_precision": "int8"},
+        {"attention_precision": "fp8"},
     )
     assert all(0 < error(latents, exact) < 0.1 for latents in rounded)
 
@@ -35,4 +39,4 @@ def test_a_gpu_gives_the_cpus_demo(window):
     settings = {"window": window} if window else {"attention": "dense"}
     exact = ours("demo", settings | {"device": "cpu"})
     assert error(ours("demo", settings | {"device": "cuda", "dtype": "fp32"}), exact) < 1e-2
-    assert error(ours("demo", settings | {"device": "cuda", "dtype": "bf16"}), exact) < 0.2
+    assert error(ours("demo", settings | {"device": "cuda", "dtype": "bf16"}, decode=True), exact) < 0.2

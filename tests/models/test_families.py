@@ -43,7 +43,8 @@ def test_a_variant_equals_stock_on_one_rank_and_two(model, name, frames, monkeyp
         assert error(*expected) > 1e-2, "this model would hide a wrong mask"
 
     generator = VideoGenerator.from_pretrained(folder, **settings)
-    assert max(error(latents_of(generator, **video), want) for video, want in zip(videos, expected)) < 1e-4
+    results = [latents_of(generator, decode=not video, **video) for video in videos]
+    assert max(map(error, results, expected)) < 1e-4
     assert frames[0].shape == (settings["num_frames"], settings["height"], settings["width"], 3)
     assert np.abs(frames[0] - 255 * variant.stock(pipe, "np")[0]).max() < 1
     assert max(map(error, on_ranks(2, ours, folder, settings | {"sp_size": 2}, *videos)[0], expected)) < 1e-4
@@ -75,7 +76,7 @@ def test_a_family_runs_in_bf16_with_stocks_fp32_modules(model, name):
     assert components["vae"].dtype == pipe.vae.dtype
     kinds = {name: x.dtype for name, x in pipe.transformer.state_dict().items()}
     assert all(kinds.get(name, torch.bfloat16) == x.dtype for name, x in components["transformer"].state_dict().items())
-    assert error(latents_of(generator), variant.stock(pipe)) < 0.1
+    assert error(latents_of(generator, decode=True), variant.stock(pipe)) < 0.1
 
 
 @pytest.mark.parametrize("name", ["wan-experts", "cog-2b", "hunyuan", "hunyuan-1.5", "ltx", "sana"])
@@ -104,7 +105,7 @@ def test_the_boundary_moves_the_second_expert(model):
 
 
 def test_cogvideox_makes_the_frames_asked_for(model, frames):
-    ours(model("cog-2b"), VARIANTS["cog-2b"].ours() | {"num_frames": 5})
+    ours(model("cog-2b"), VARIANTS["cog-2b"].ours() | {"num_frames": 5}, decode=True)
     assert len(frames[0]) == 5
 
 

@@ -28,7 +28,7 @@ def test_wan_encodes_an_image_in_fp32_and_decodes_in_the_narrow_dtype(model, fra
     folder = model(variant.model)
     generator = VideoGenerator.from_pretrained(folder, vae_dtype=name, **variant.ours())
     pipe = variant.load(folder)
-    latents = latents_of(generator)
+    latents = latents_of(generator, decode=True)
     assert error(latents, variant.stock(pipe)) < 1e-5
     assert record()["approximations"] == [f"{name} decoding"]
 
@@ -50,7 +50,7 @@ def test_another_vae_takes_the_dtype_whole_and_still_encodes_an_image(model, fra
     variant = Variant("cog-1.5-i2v", TINY | {"num_frames": 13}, images=("image",))
     folder = model(variant.model)
     generator = VideoGenerator.from_pretrained(folder, vae_dtype="fp16", text_encoder_dtype="fp16", **variant.ours())
-    latents = latents_of(generator)
+    latents = latents_of(generator, decode=True)
     assert latents.dtype == torch.float32
     assert 1e-6 < error(latents, variant.stock(variant.load(folder))) < 2e-2
     assert {weight.dtype for weight in generator._engine.components["vae"].parameters()} == {torch.float16}

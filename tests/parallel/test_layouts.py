@@ -46,8 +46,8 @@ def alone(model):
     return latents
 
 
-def in_each(layouts, folder, settings, videos):
-    return [ours(folder, settings | one, *videos) for one in layouts]
+def in_each(layouts, folder, settings, videos, decode=False):
+    return [ours(folder, settings | one, *videos, decode=decode) for one in layouts]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,8 @@ def in_each(layouts, folder, settings, videos):
 )
 def test_every_layout_equals_one_rank(model, alone, name, size):
     expected, folder = alone(name), model(VARIANTS[name].model if name in VARIANTS else name)
-    for one, results in zip(LAYOUTS[size], on_ranks(size, in_each, LAYOUTS[size], folder, *cases(name))[0]):
+    by_layout = on_ranks(size, in_each, LAYOUTS[size], folder, *cases(name), name == "wan")[0]
+    for one, results in zip(LAYOUTS[size], by_layout):
         assert max(map(error, results, expected)) < 1e-4, one
 
 

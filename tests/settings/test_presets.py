@@ -128,7 +128,7 @@ def test_gemma_is_not_cast_to_fp16(model, caplog):
     variant = VARIANTS["sana"]
     settings = variant.ours() | {"height": 32, "width": 32, "num_frames": 1, "num_inference_steps": 1}
     generator = VideoGenerator.from_pretrained(model("sana"), dtype="fp16", **settings)
-    assert latents_of(generator).isfinite().all()
+    assert latents_of(generator, decode=True).isfinite().all()
     assert generator._engine.components["text_encoder"].dtype == torch.bfloat16
     assert advised_flags(caplog.text) == ["--text-encoder-dtype", "auto"]
 

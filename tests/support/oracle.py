@@ -3,7 +3,10 @@
 import itertools
 import json
 import random
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +15,7 @@ from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.engine.engine import Engine
 
 # 5 × 5 × 7 = 175 tokens on a Wan model.
 SAMPLING = {"height": 80, "width": 112, "num_frames": 17, "num_inference_steps": 3, "guidance_scale": 3.0}
@@ -84,16 +88,27 @@ def stock(folder, **arguments):
     return call(stock_pipeline(folder), **arguments)
 
 
-def latents_of(generator, **settings):
-    generator.generate_video(output_path="video.mp4", save_latents="latents.safetensors", overwrite=True, **settings)
-    return {name: x.clone() for name, x in load_file("latents.safetensors").items()}["latents"]
+def _black_frames(*_):
+    return torch.zeros(1, 16, 16, 3, dtype=torch.uint8), 1
 
 
-def ours(folder, settings, *videos):
+def latents_of(generator, decode=False, **settings):
+    """Decoding and writing take longer than a tiny model's steps, so the video is black unless it is asked for."""
+    with nullcontext() if decode else patch.object(Engine, "decode", _black_frames):
+        generator.generate_video(
+            output_path="video.mp4", save_latents="latents.safetensors", overwrite=True, **settings
+        )
+    return load_file("latents.safetensors")["latents"].clone()
+
+
+def ours(folder, settings, *videos, decode=False):
     """Our latents for each of `videos` (or for `settings` alone), from one loaded model."""
     generator = VideoGenerator.from_pretrained(folder, **settings)
-    results = [latents_of(generator, **video) for video in videos or [{}]]
+    results = [latents_of(generator, decode, **video) for video in videos or [{}]]
     return results if videos else results[0]
+
+
+ours_decoded = partial(ours, decode=True)
 
 
 def record(video="video.mp4"):

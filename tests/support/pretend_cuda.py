@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastvideo_cli.parallel import devices
 from tests.support import pretend_streams
-from tests.support.oracle import ours
+from tests.support.oracle import ours_decoded
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -142,4 +142,4 @@ def install(memory=80 << 30):
 
 def on_pretend_gpu(folder, settings, *videos):
     install()
-    return ours(folder, {"device": "cuda", "dtype": "fp32"} | settings, *videos)
+    return ours_decoded(folder, {"device": "cuda", "dtype": "fp32"} | settings, *videos)
