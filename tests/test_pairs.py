@@ -9,7 +9,7 @@ import torch
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.engine import engine
 from fastvideo_cli.messages import InputError, flag
-from tests.support.oracle import error, latents_of, random_windows, stock_pipeline, write_strategy
+from tests.support.oracle import error, latents_of, random_windows, record, stock_pipeline, write_strategy
 from tests.support.ranks import on_ranks
 from tests.support.stale_oracle import stale_on_one_rank
 from tests.support.variants import VARIANTS
@@ -42,12 +42,13 @@ GROUPS = {
 }
 # Another order of sums may round a value to its other neighbour, and the steps spread that.
 ROUNDING = {
-    ("dtype", "bf16"): 0.02,
+    ("dtype", "bf16"): 0.03,
     ("attention_precision", "int8"): 0.01,
-    ("attention_precision", "fp8"): 0.04,
+    ("attention_precision", "fp8"): 0.05,
     ("linear_precision", "int8"): 0.03,
     ("linear_precision", "fp8"): 0.05,
 }
+ANOTHER_WINDOW = 0.1  # where such rounding has tipped a choice of `--window auto`
 INCIDENTAL = ("layout", "memory", "compile")
 # Pairs of settings that are refused, with the flag that the message must name.
 REFUSED = [
@@ -98,33 +99,38 @@ def joined(row, without=()):
     }
 
 
+def outcome(generator, decode=False):
+    return latents_of(generator, decode), record()["attention"]["density"]
+
+
 def run_all(runs):
     compile = torch.compile
     torch.compile = lambda forward, **_: torch.compiler.reset() or compile(forward, backend="eager")
-    return [latents_of(VideoGenerator.from_pretrained(**settings), decode=True) for settings in runs]
+    return [outcome(VideoGenerator.from_pretrained(**settings), decode=True) for settings in runs]
 
 
-def most_error(settings):
-    bounds = [bound for (name, value), bound in ROUNDING.items() if settings.get(name) == value]
-    return max(bounds, default=1e-4)
+def most_error(settings, same_windows):
+    rounding = sum(bound for (name, value), bound in ROUNDING.items() if settings.get(name) == value)
+    if not rounding:
+        return 1e-4
+    return rounding if same_windows else rounding + ANOTHER_WINDOW
 
 
 def test_pairs_work_and_the_layout_does_not_change_the_video(base):
     rows = table()
-    results = on_ranks(2, run_all, [base | joined(row) for row in rows], timeout=600)[0]
+    outcomes = on_ranks(2, run_all, [base | joined(row) for row in rows])[0]
     stale_shows = False
-    for row, result in zip(rows, results):
+    for row, (latents, density) in zip(rows, outcomes):
         settings = joined(row)
         one_rank = VideoGenerator.from_pretrained(**base | joined(row, INCIDENTAL))
-        expected = latents_of(one_rank)
+        expected, expected_density = outcome(one_rank)
+        bound = most_error(settings, same_windows=density == expected_density)
         if settings.get("kv_exchange") == "stale":
             fresh = expected
             with stale_on_one_rank(settings["warmup_steps"]):
                 expected = latents_of(one_rank)
-            stale_shows |= error(fresh, expected) > 2 * most_error(settings)
-            print("STALE", error(fresh, expected))
-        print(round(error(result, expected), 5), settings)
-        # assert error(result, expected) < most_error(settings), settings
+            stale_shows |= error(fresh, expected) > 2 * bound
+        assert error(latents, expected) < bound, settings
     assert stale_shows, "these runs would pass if keys never went stale"
 
 

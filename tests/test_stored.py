@@ -1,12 +1,16 @@
 """What earlier releases stored."""
 
 import json
+import shutil
+from pathlib import Path
+
+from safetensors.torch import load_file
 
 from fastvideo_cli.attention.strategy import read_strategy
 from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.planning.profile import load_profile
 from fastvideo_cli.settings.sources import read_config
-from tests.support.oracle import random_windows, write_strategy
+from tests.support.oracle import error, ours, random_windows, record, write_strategy
 from tests.support.paths import STORED
 
 
@@ -20,3 +24,16 @@ def test_what_format_1_stored_still_opens(fastvideo):
     assert read_strategy(write_strategy("flat.json", random_windows())).shape == (3, 2, 3)
     assert load_profile(str(STORED / "profile-1.yaml")).cpu
     assert Journal(STORED, "journal-1").read(0).predictions[1].tolist() == [[3.0, 4.0]]
+
+
+def test_the_first_releases_video_is_skipped_and_its_journal_resumes(fastvideo):
+    """A new setting at its default must not change a video's key."""
+    shutil.copytree(STORED / "outputs-1", ".", dirs_exist_ok=True)
+    size = {"height": 32, "width": 48, "num_frames": 1, "num_inference_steps": 4}
+    settings = size | {"config": "demo", "device": "cpu", "window": (1, 1, 1), "tile": (1, 1, 2)}
+    assert "already made" in fastvideo("generate", **settings, output_path="finished.mp4").stderr
+    assert Path("finished.mp4").read_bytes() == (STORED / "outputs-1/finished.mp4").read_bytes()
+
+    fastvideo("generate", **settings, output_path="interrupted.mp4", save_latents="resumed.safetensors")
+    assert record("interrupted.mp4")["resumed_steps"] == 2
+    assert error(load_file("resumed.safetensors")["latents"], ours("demo", settings)) < 1e-4
