@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -13,6 +14,10 @@ from typer.testing import CliRunner
 
 from fastvideo_cli.cli import app
 from tests.support import tiny
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would search all of torch and diffusers
 
 
 @pytest.fixture(scope="session")

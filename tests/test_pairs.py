@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.attention.strategy import read_strategy
 from fastvideo_cli.engine import engine
 from fastvideo_cli.messages import InputError, flag
-from tests.support.oracle import error, latents_of, random_windows, record, stock_pipeline, write_strategy
+from tests.support.oracle import error, latents_of, random_windows, stock_pipeline, write_strategy
 from tests.support.ranks import on_ranks
 from tests.support.stale_oracle import stale_on_one_rank
 from tests.support.variants import VARIANTS
@@ -100,7 +101,10 @@ def joined(row, without=()):
 
 
 def outcome(generator, decode=False):
-    return latents_of(generator, decode), record()["attention"]["density"]
+    """The latents, and any windows that `--window auto` chose."""
+    if generator._engine.model.settings.window != "auto":
+        return latents_of(generator, decode), None
+    return latents_of(generator, decode, save_strategy="chosen.json"), read_strategy("chosen.json").rows
 
 
 def run_all(runs):
@@ -116,15 +120,16 @@ def most_error(settings, same_windows):
     return rounding if same_windows else rounding + ANOTHER_WINDOW
 
 
+@pytest.mark.slow
 def test_pairs_work_and_the_layout_does_not_change_the_video(base):
     rows = table()
     outcomes = on_ranks(2, run_all, [base | joined(row) for row in rows])[0]
     stale_shows = False
-    for row, (latents, density) in zip(rows, outcomes):
+    for row, (latents, windows) in zip(rows, outcomes):
         settings = joined(row)
         one_rank = VideoGenerator.from_pretrained(**base | joined(row, INCIDENTAL))
-        expected, expected_density = outcome(one_rank)
-        bound = most_error(settings, same_windows=density == expected_density)
+        expected, expected_windows = outcome(one_rank)
+        bound = most_error(settings, same_windows=windows == expected_windows)
         if settings.get("kv_exchange") == "stale":
             fresh = expected
             with stale_on_one_rank(settings["warmup_steps"]):

@@ -72,6 +72,13 @@ class Family(ABC):
         self.heads: int = self.config["num_attention_heads"]
         self.head_dim: int = self.config["attention_head_dim"]
 
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other.configs == self.configs
+
+    def __hash__(self) -> int:
+        """So that what is worked out from the configs can be cached from one load to the next."""
+        return hash((type(self), self.layers, self.heads))
+
     def with_block_counts(self, counts: Sequence[int]) -> Self:
         """The same model at another depth, for plans and benchmarks."""
         config = {**self.config, **dict(zip(self.block_lists.values(), counts))}

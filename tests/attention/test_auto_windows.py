@@ -102,6 +102,7 @@ def decisions(folder, settings, layouts):
 
 
 @pytest.mark.parametrize(("name", "threshold"), [("wan-experts", 0.5), ("hunyuan", 0.7), ("cog-5b", 0.95)])
+@pytest.mark.slow
 def test_every_layout_takes_the_same_windows_and_skips(model, name, threshold):
     settings = (
         VARIANTS[name].ours() | AUTO | {"cache_threshold": threshold, "num_inference_steps": 10, "tile": (1, 1, 2)}
@@ -113,6 +114,7 @@ def test_every_layout_takes_the_same_windows_and_skips(model, name, threshold):
         assert others == [windows, skipped] and error(latents, expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_choosing_and_caching_run_on_pretend_gpus(model):
     settings = VARIANTS["hunyuan"].ours() | AUTO | {"cache_threshold": 0.3}
     assert (

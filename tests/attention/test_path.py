@@ -52,6 +52,7 @@ def syncs_in_a_second_video(folder, settings):
     return syncs.seen
 
 
+@pytest.mark.slow
 def test_a_block_never_waits_for_the_host(model):
     sparse = {"mask_strategy_file_path": write_strategy("s.json", random_windows()), "tile": TILE, "ring_degree": 2}
     assert on_ranks(2, syncs_in_a_second_video, model(), BASE | sparse) == [[], []]

@@ -63,6 +63,7 @@ def late(*args):
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.slow
 def test_stale_kv_follows_the_method(model, ranks):
     windows = random_windows(steps=5)
     sparse = {"mask_strategy_file_path": write_strategy("s.json", windows), "tile": TILE}

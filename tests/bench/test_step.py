@@ -33,6 +33,7 @@ def largest(split):
 
 
 @pytest.mark.parametrize("name", ["wan-experts-i2v", "cog-5b-i2v", "hunyuan-1.5", "ltx", "sana"])
+@pytest.mark.slow
 def test_bench_step_runs_a_family_beside_stock(fastvideo, model, name):
     step = json.loads(fastvideo("bench", "step", model_path=model(name), **SMALL).stdout)
     assert step["split"]["linear"] > 0 < step["stock_split"]["linear"] and step["layers"] == 1
@@ -43,6 +44,7 @@ def test_bench_step_runs_a_family_beside_stock(fastvideo, model, name):
     ("operator", "seconds", "part"),
     [("scaled_dot_product", 0.25, "attention"), ("addmm", 0.03, "linear"), ("gelu", 0.25, "rest")],
 )
+@pytest.mark.slow
 def test_a_known_delay_lands_in_its_part(fastvideo, model, operator, seconds, part):
     with Delay(operator, seconds):
         step = json.loads(fastvideo("bench", "step", model_path=model(), **SMALL, guidance_scale=1).stdout)

@@ -34,6 +34,7 @@ def generate(fastvideo, model):
 
 
 @pytest.mark.parametrize("launcher", ["own", "torchrun"])
+@pytest.mark.slow
 def test_two_ranks_make_the_stock_video(model, launcher):
     own = [sys.executable, "-m", "fastvideo_cli", "generate", "--num_gpus", "2"]
     start = own if launcher == "own" else [SCRIPTS / "torchrun_one_node.sh"]

@@ -36,6 +36,7 @@ def settings_of(name):
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "wan-ti2v-image"])
+@pytest.mark.slow
 def test_inductor_builds_each_family_once_on_two_ranks(model, name):
     folder, settings = model(VARIANTS[name].model), settings_of(name)
     results = on_ranks(2, compiled, folder, settings | {"sp_size": 2})
@@ -46,11 +47,13 @@ def test_inductor_builds_each_family_once_on_two_ranks(model, name):
 
 
 @pytest.mark.parametrize("name", ["wan-experts-i2v", "wan-ti2v-image", "hunyuan", "sana"])
+@pytest.mark.slow
 def test_one_rank_traces_one_graph_for_all_layers_steps_branches_and_prompts(model, name):
     work = partial(compiled, inductor=False)
     assert on_ranks(1, work, model(VARIANTS[name].model), settings_of(name))[0][1] == [KINDS_OF_BLOCK.get(name, 1), 0]
 
 
+@pytest.mark.slow
 def test_inductor_builds_int8_products_on_one_rank(model):
     settings = BASE | SLIDING | {"linear_precision": "int8"}
     latents, graphs = on_ranks(1, compiled, model(), settings)[0]

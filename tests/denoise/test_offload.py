@@ -92,6 +92,7 @@ def videos_after_an_error(folder):
     return [video_after_an_error(folder, mode) for mode in ("model", "block")]
 
 
+@pytest.mark.slow
 def test_no_weight_returns_to_the_host_and_an_error_leaves_none_on_the_device(model):
     expected = stock(model("wan-experts"), **SMALL)
     for latents in on_ranks(1, videos_after_an_error, model("wan-experts"))[0]:

@@ -29,6 +29,7 @@ def offloaded(folder, settings, videos):
 
 
 @pytest.mark.parametrize(("offload", "size"), [("model", 1), ("block", 2)])
+@pytest.mark.slow
 def test_two_offloaded_videos_with_a_lora_equal_separate_runs(model, offload, size):
     folder = model("wan-experts-i2v")
     write_lora("l.safetensors", stock_pipeline(folder).transformer)

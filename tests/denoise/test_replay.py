@@ -97,6 +97,7 @@ def test_two_runs_share_a_folder(model):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
 def test_killed_runs_end_with_the_same_latents(model, size):
     flags = tiny.flags(SMALL | {"model_path": model(), "window": "auto", "tile": TILE})
     assert kill_test.survives(flags, size, kills=3)[0] == 3

@@ -56,6 +56,7 @@ def frames_made(folder, settings):
 
 
 @pytest.mark.parametrize("name", ["wan", "hunyuan"])
+@pytest.mark.slow
 def test_ranks_share_the_decoding_of_one_ranks_frames(model, name):
     settings = VARIANTS[name].ours() if name in VARIANTS else BASE
     alone, shared = (on_ranks(size, frames_made, model(name), settings)[0][0] for size in (1, 3))

@@ -37,6 +37,7 @@ def test_dense_equals_stock_on_any_rank_count(model, name, size):
         assert max(map(error, results, expected)) < 1e-4
 
 
+@pytest.mark.slow
 def test_two_pretend_gpus_give_the_cpus_latents(model):
     settings = BASE | {"mask_strategy_file_path": write_strategy("s.json", random_windows()), "tile": TILE}
     result = on_ranks(2, on_pretend_gpu, model(), settings | {"sp_size": 2})[0]

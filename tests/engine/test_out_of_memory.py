@@ -20,6 +20,7 @@ TEXTS = [
 
 
 @pytest.mark.parametrize("text", TEXTS)
+@pytest.mark.slow
 def test_decoding_tries_again(model, monkeypatch, caplog, text):
     def fail_once(*_):
         monkeypatch.setattr(Strips, "decode", real)

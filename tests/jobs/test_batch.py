@@ -98,6 +98,7 @@ def test_a_failing_video_does_not_stop_the_others(generate, monkeypatch):
 
 
 @pytest.mark.parametrize(("size", "layout"), [(2, []), (4, ["--dp-size", "2", "--sp-size", "2"])])
+@pytest.mark.slow
 def test_replicas_share_a_batch(generate, model, size, layout):
     Path("p.txt").write_text("a fox\na cat\nA fox\na red cat\na fox\n")
     alone = generate(prompt_txt="p.txt", output_path="alone/").stdout.splitlines()
@@ -115,6 +116,7 @@ def test_replicas_share_a_batch(generate, model, size, layout):
     )
 
 
+@pytest.mark.slow
 def test_rows_from_standard_input_are_answered_as_they_arrive(model):
     flags = tiny.flags(TINY | {"model_path": model(), "jobs": "-", "dp_size": 2})
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)

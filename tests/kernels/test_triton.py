@@ -21,6 +21,7 @@ from tile_attn.triton_backend.tables import QueryBlock, tables
 from .cross_compile import SHARED_MEMORY, builds
 
 
+@pytest.mark.slow
 def test_in_the_interpreter():
     # Triton reads the variable when it is imported, so this takes a process of its own.
     command = [
@@ -48,6 +49,7 @@ def test_in_the_interpreter():
         (90, "fp8", 128, torch.bfloat16),
     ],
 )
+@pytest.mark.slow
 def test_it_compiles_without_spills_and_within_shared_memory(arch, precision, head_dim, dtype):
     kernels = builds(arch, config_for(divmod(arch, 10), precision), precision, head_dim, dtype)
     for build in kernels:
@@ -71,6 +73,7 @@ def test_whole_tiles_need_no_masking_and_heavy_work_comes_first():
     assert [(blocks.end - blocks.first).tolist() for blocks in heads] == [[540] + [81] * 540, [540] + [9] * 540]
 
 
+@pytest.mark.slow
 def test_a_thousand_mixes_of_windows_share_one_small_table():
     tiling, sample = Tiling((21, 45, 80), (6, 8, 8)), random.Random(0).sample
     windows = sorted({tiling.clip(window) for window in product((1, 3, 5, 7, 9, 99), repeat=3)})

@@ -16,12 +16,14 @@ def test_the_model_is_under_8_mb():
 
 
 @pytest.mark.parametrize(("scene", "way"), [("clouds", "left"), ("lava", "up"), ("waves", "down"), ("aurora", "right")])
+@pytest.mark.slow
 def test_the_preset_draws_what_it_is_asked_for(fastvideo, scene, way):
     video = fastvideo("generate", config="demo", device="cpu", prompt=f"{scene} drifting {way}").stdout.strip()
     assert describe(frames := read_frames(video)) == (scene, way) and frames.shape == (17, 160, 256, 3)
     assert record(video)["attention"]["density"] < 0.7
 
 
+@pytest.mark.slow
 def test_8_bit_attention_stays_close():
     exact, *rounded = ours(
         "demo",

@@ -30,6 +30,7 @@ def frames(monkeypatch):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.slow
 def test_a_variant_equals_stock_on_one_rank_and_two(model, name, frames, monkeypatch):
     variant = VARIANTS[name]
     folder, settings = model(variant.model), variant.ours()
@@ -59,6 +60,7 @@ def test_a_variant_equals_stock_on_one_rank_and_two(model, name, frames, monkeyp
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_a_family_runs_on_two_pretend_gpus(model, name):
     variant = VARIANTS[name]
     folder, settings = model(variant.model), variant.ours() | {"sp_size": 2}
@@ -66,6 +68,7 @@ def test_a_family_runs_on_two_pretend_gpus(model, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_a_family_runs_in_bf16_with_stocks_fp32_modules(model, name):
     variant = VARIANTS[name]
     generator = VideoGenerator.from_pretrained(model(variant.model), dtype="bf16", **variant.ours())

@@ -120,6 +120,7 @@ def test_ranks_that_differ_stop(model):
     assert on_ranks(2, with_own_seed, model()) == [True, True]
 
 
+@pytest.mark.slow
 def test_two_nodes_without_a_shared_disk(model):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

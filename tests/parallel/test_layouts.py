@@ -65,6 +65,7 @@ def in_each(layouts, folder, settings, videos, decode=False):
     + [(name, 2) for name in ("wan-experts-i2v", "wan-i2v", "cog-1.5-i2v", "hunyuan-1.5", "ltx-image")]
     + [("sana", 2), ("sana", 4)],
 )
+@pytest.mark.slow
 def test_every_layout_equals_one_rank(model, alone, name, size):
     expected, folder = alone(name), model(VARIANTS[name].model if name in VARIANTS else name)
     by_layout = on_ranks(size, in_each, LAYOUTS[size], folder, *cases(name), name == "wan")[0]
@@ -79,6 +80,7 @@ def late_on_pretend_gpus(layouts, *args):
 
 
 @pytest.mark.parametrize("name", ["wan-many-heads", "hunyuan", "sana"])
+@pytest.mark.slow
 def test_exchanges_survive_nccls_rules(model, alone, name):
     layouts = [layout(2, cfg=True), layout(2, 2), layout(ring=4, kv_exchange="stale", warmup_steps=3)]
     ranks = on_ranks(4, late_on_pretend_gpus, layouts, model(name), *cases(name))

@@ -50,6 +50,7 @@ def test_remembered_results_equal_a_real_devices_and_cost_the_same():
     assert tracers[0].cost == tracers[1].cost and tracers[0].peak == tracers[1].peak
 
 
+@pytest.mark.slow
 def test_offloaded_weights_are_held_once_a_node_and_copied_once_a_video(fastvideo):
     def layout(**settings):
         result = fastvideo("plan", config="wan2.1-t2v-1.3b", num_frames=1, ring_degree=1, **settings, json=True)

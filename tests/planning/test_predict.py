@@ -37,6 +37,7 @@ def counted(folder, settings, layouts):
 
 
 @pytest.mark.parametrize("name", ["wan-experts", "cog-5b", "sana"])
+@pytest.mark.slow
 def test_traced_collectives_equal_a_real_runs(model, name):
     settings = VARIANTS[name].ours() | ({"dtype": "fp32"} if name == "sana" else CLOSE) | {"num_gpus": 4}
     planner = Planner(describe(model(name)), load_profile("h100"), settings | {"model_path": model(name)})
@@ -57,6 +58,7 @@ def test_traced_operations_equal_a_real_runs(model):
 
 
 @pytest.mark.parametrize("preset", [name for name in preset_files() if name not in ("demo", "four-steps")])
+@pytest.mark.slow
 def test_every_presets_real_shapes_trace(preset):
     overrides = merge_configs(preset, {"window": (3, 3, 3)} if preset.endswith("-sta") else {})
     assert known_models()[overrides["model_path"].lower()]["configs"]
@@ -76,12 +78,14 @@ def test_every_presets_real_shapes_trace(preset):
 
 
 @pytest.mark.parametrize(("gpus", "published"), [(1, 1042), (4, 289), (8, 155)])
+@pytest.mark.slow
 def test_wan_22_is_predicted_within_a_fifth_of_its_published_times(fastvideo, gpus, published):
     layout = {"sp_size": gpus, "ring_degree": 1} | ({"shard_weights": True} if gpus > 1 else {"offload": "model"})
     (one,) = plan(fastvideo, config="wan2.2-t2v-a14b", gpu="H100", **layout)["layouts"]
     assert one["seconds"] == pytest.approx(published, rel=0.2) and one["fits"]
 
 
+@pytest.mark.slow
 def test_hunyuan_is_predicted_within_a_fifth_of_its_published_time(fastvideo):
     (one,) = plan(fastvideo, config="hunyuan-sta", attention="dense")["layouts"]
     assert one["denoising"]["seconds"] == pytest.approx(945, rel=0.2)

@@ -51,6 +51,7 @@ def quick_workers(monkeypatch):
         ("SIGSTOP", "A rank hangs"),
     ],
 )
+@pytest.mark.slow
 def test_a_rank_that_fails_ends_all(quick_workers, how, message):
     with pytest.raises(Failure, match=message):
         run_ranks(partial(misbehave, how), 3, "cpu", timeout=3)
@@ -74,6 +75,7 @@ def hang_between_steps(folder):
 
 
 @pytest.mark.parametrize("hang", [hang_in_a_step, hang_between_steps])
+@pytest.mark.slow
 def test_a_rank_stuck_in_a_step_times_the_others_out(quick_workers, model, hang):
     with pytest.raises(Failure, match="--timeout"):
         run_ranks(partial(hang, model()), 2, "cpu")
@@ -83,6 +85,7 @@ def test_an_exchange_that_another_ones_timeout_closed_is_a_hang_too():
     assert "--timeout" in explain(RuntimeError("Application timeout caused pair closure")).text
 
 
+@pytest.mark.slow
 def test_killing_the_parent_ends_its_workers_and_keeps_the_steps(model):
     settings = SMALL | {"num_inference_steps": 300, "sp_size": 2, "output_path": "video.mp4"}
     parent = subprocess.Popen(

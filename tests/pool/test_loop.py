@@ -92,6 +92,7 @@ def videos_around_a_cancel_and_an_error(folder, layouts):
 
 
 @pytest.mark.parametrize(("ranks", "layouts"), [(1, [{}]), (2, LAYOUTS)])
+@pytest.mark.slow
 def test_a_cancel_or_an_error_stops_all_ranks_and_leaves_the_next_video_alone(model, ranks, layouts):
     first_rank, *others = on_ranks(ranks, videos_around_a_cancel_and_an_error, model("wan-experts"), layouts)
     for events, (before, after_cancel, after_error) in first_rank:

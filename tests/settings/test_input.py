@@ -211,6 +211,7 @@ def result_or_clear_error(name, data):
     | DOCUMENTS.map(lambda x: yaml.safe_dump(x).encode())
 )
 @example(b'a: "\\UFFFFFFFF"')
+@pytest.mark.slow
 def test_a_reader_gives_a_result_or_a_clear_error(name, data):
     assert result_or_clear_error(name, data)
 

@@ -11,6 +11,7 @@ from tests.support.weight_files import LAYERS, STYLES, merge, write_lora
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 def test_loras_equal_weights_merged_by_hand(model, style, caplog):
     pipe = stock_pipeline(model("wan-experts"))
     plain = call(pipe, **SMALL)
@@ -33,6 +34,7 @@ def test_loras_equal_weights_merged_by_hand(model, style, caplog):
 
 
 @pytest.mark.parametrize("name", ["cog-5b", "hunyuan", "hunyuan-1.5", "ltx", "sana"])
+@pytest.mark.slow
 def test_a_lora_that_diffusers_saved_applies_to_any_family(model, name):
     from peft import LoraConfig
 

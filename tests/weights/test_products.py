@@ -111,6 +111,7 @@ def sharded_and_offloaded(folder, settings):
 
 
 @each_precision
+@pytest.mark.slow
 def test_sharding_and_offloading_change_nothing(model, precision):
     settings = BASE | SMALL | {"linear_precision": precision, "sp_size": 2}
     for plain, moved in on_ranks(2, sharded_and_offloaded, model(), settings)[0]:

@@ -17,6 +17,7 @@ from tests.support.weight_files import merge, write_lora, write_single_file
 
 
 @pytest.mark.parametrize("kind", ["fp32", "fp8", "gguf"])
+@pytest.mark.slow
 def test_a_single_file_equals_its_dequantised_weights_and_takes_a_lora(model, kind):
     pipe = stock_pipeline(model("wan-two-heads"))
     pipe.transformer.proj_out.weight.data *= 1.5
