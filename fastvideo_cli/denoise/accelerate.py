@@ -6,7 +6,7 @@ from fastvideo_cli.denoise.call_counter import count_calls
 from fastvideo_cli.denoise.compiling import compile_blocks
 from fastvideo_cli.denoise.cross_attention_cache import cache_cross_attention
 from fastvideo_cli.denoise.offload import Offload
-from fastvideo_cli.denoise.routing import route_attention
+from fastvideo_cli.denoise.routing import keep_routing, route_attention
 from fastvideo_cli.denoise.sequence_parallel import mix_across_shards, shard_tokens
 from fastvideo_cli.denoise.step_cache import add_step_cache, has_step_cache
 from fastvideo_cli.denoise.wrapper import TransformerWrapper
@@ -26,6 +26,7 @@ def accelerate(
         if has_step_cache(transformer, family):
             return transformer
         count_calls(transformer)
+        keep_routing(transformer)
     route_attention(transformer, family)
     shard_tokens(transformer, family)
     if loaded_with is None or loaded_with.sp_size > 1:

@@ -42,11 +42,21 @@ class RoutedProcessor:
 
 
 def route_attention(transformer: nn.Module, family: Family) -> None:
-    ours = family.processor(RunningAttention())
+    _set_processors(transformer, family)
     for layer, block in enumerate(family.blocks(transformer)):
-        attn = getattr(block, family.self_attention)
-        attn.set_processor(RoutedProcessor(ours, stock=attn.processor))
         before(block, partial(_begin_layer, layer))
+
+
+def keep_routing(transformer: nn.Module) -> None:
+    """A user may replace the processors later, as `fuse_qkv_projections` does. A rank would then see only its shard."""
+    before(transformer, lambda generation, called, _call: _set_processors(called, generation.family))
+
+
+def _set_processors(transformer: nn.Module, family: Family) -> None:
+    for block in family.blocks(transformer):
+        attn = getattr(block, family.self_attention)
+        if not isinstance(attn.processor, RoutedProcessor):
+            attn.set_processor(RoutedProcessor(family.processor(RunningAttention()), stock=attn.processor))
 
 
 def _begin_layer(layer: int, generation: Generation, _block: nn.Module, _call: Call) -> None:

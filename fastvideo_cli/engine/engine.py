@@ -26,7 +26,7 @@ from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.memory import check_stale_kv_fits, footprint
 from fastvideo_cli.jobs.model import Model
-from fastvideo_cli.messages import Cancelled
+from fastvideo_cli.messages import Cancelled, InputError
 from fastvideo_cli.outputs.files import atomic, save_latents, write_bytes
 from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.outputs.record import Record, record_path, to_json
@@ -89,7 +89,7 @@ class Engine:
                 raise Cancelled("The job was cancelled.")
 
         with notices_as_events(job.id, emit), ExitStack() as held:
-            backend = backend_for(job, self.family, self.mesh.device)
+            backend = self._backend_for(job)
             free_memory = self._free_memory(self.offload.reserved)
             check_stale_kv_fits(job, self.family, free_memory)
             video, finished = ranks.run_on_rank0(lambda: held.enter_context(claim(job.settings, job.key)))
@@ -101,6 +101,18 @@ class Engine:
             generation = Generation.for_job(job, self.family, backend, self.mesh, free_memory, journal)
             generation.on_step = lambda position: report(Step(job.id, position.step, position.steps))
             return Result(video, self._make(job, generation, video))
+
+    def _backend_for(self, job: Job) -> str:
+        """Ranks may have different GPUs. What one of them refuses, all must."""
+        backend, refusal = "", None
+        try:
+            backend = backend_for(job, self.family, self.mesh.device)
+        except InputError as error:
+            refusal = str(error)
+        for text in self.mesh.replica.all_gather_object(refusal):
+            if text:
+                raise InputError(text)
+        return backend
 
     def _make(self, job: Job, generation: Generation, video: Path) -> Record:
         ranks = self.mesh.replica

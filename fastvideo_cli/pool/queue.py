@@ -4,7 +4,6 @@ import pickle
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import TypeVar
 
 from fastvideo_cli.parallel.mesh import Mesh
@@ -24,6 +23,16 @@ def share(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
         yield item
 
 
+def _then_ends(items: Iterable[T], replicas: int) -> Iterator[T | Exception | None]:
+    """Each replica gets an end: None, or the error that cut the items short."""
+    end = None
+    try:
+        yield from items
+    except Exception as error:
+        end = error
+    yield from [end] * replicas
+
+
 def _through_store(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
     """A queue in the process group's store: the first rank fills it, and each replica takes the next number."""
     assert mesh.world.process_group
@@ -31,8 +40,7 @@ def _through_store(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
 
     def fill() -> None:
         replicas = mesh.world.size // mesh.replica.size
-        end_markers = [None] * replicas
-        for number, item in enumerate(chain(items, end_markers), start=1):
+        for number, item in enumerate(_then_ends(items, replicas), start=1):
             store.set(f"work/{number}", pickle.dumps(item))  # type: ignore[arg-type]
 
     if mesh.world.rank == 0:
@@ -44,4 +52,6 @@ def _through_store(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
             time.sleep(POLL_SECONDS)
         item = pickle.loads(store.get(key))
         store.delete_key(key)
+        if isinstance(item, Exception):
+            raise item
         yield item

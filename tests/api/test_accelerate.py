@@ -211,3 +211,15 @@ def test_accelerate_pipeline_takes_a_family(model, name):
     pipe = variant.load(model(variant.model))
     expected = variant.stock(pipe)
     assert error(variant.stock(accelerate_pipeline(pipe)), expected) < 1e-4
+
+
+def fused_afterwards(folder):
+    variant = VARIANTS["cog-5b"]
+    pipe = accelerate_pipeline(variant.load(folder), sp_size=2)
+    pipe.fuse_qkv_projections()
+    return variant.stock(pipe)
+
+
+def test_processors_that_are_replaced_later_are_routed_again(model):
+    variant, folder = VARIANTS["cog-5b"], model("cog-5b")
+    assert error(on_ranks(2, fused_afterwards, folder)[0], variant.stock(variant.load(folder))) < 1e-4

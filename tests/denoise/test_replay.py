@@ -27,6 +27,7 @@ CASES += [("wan-experts", {"scheduler": "dmd"}), ("wan-experts", {"dtype": "bf16
 
 
 @pytest.mark.parametrize(("name", "more"), CASES)
+@pytest.mark.slow
 def test_resuming_gives_the_same_bits(model, name, more):
     variant = VARIANTS[name]
     generator = VideoGenerator.from_pretrained(

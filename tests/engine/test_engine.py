@@ -2,10 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.engine import engine
+from fastvideo_cli.messages import InputError
 from tests.support.oracle import (
     BASE,
     TILE,
@@ -28,9 +32,10 @@ SIZES = [
     {"height": 16, "width": 16, "num_frames": 1},  # 1, so some ranks have none
     {"guidance_scale": 1.0, "seed": 7},
 ]
+MANY_RANKS = [pytest.param(*case, marks=pytest.mark.slow) for case in [("wan", 3), ("wan", 4), ("wan-two-heads", 3)]]
 
 
-@pytest.mark.parametrize(("name", "size"), [("wan", 1), ("wan", 2), ("wan", 3), ("wan", 4), ("wan-two-heads", 3)])
+@pytest.mark.parametrize(("name", "size"), [("wan", 1), ("wan", 2), *MANY_RANKS])
 def test_dense_equals_stock_on_any_rank_count(model, name, size):
     expected = [stock(model(name), **case) for case in SIZES]
     for results in on_ranks(size, ours_decoded, model(name), BASE | {"sp_size": size}, *SIZES):
@@ -78,3 +83,16 @@ def encoder_calls(folder, settings):
 def test_encoders_run_once_per_prompt_on_one_rank(model):
     calls = on_ranks(4, encoder_calls, model("wan-i2v"), VARIANTS["wan-i2v"].ours())
     assert calls == [["text", "image", "vae"] * 3, [], [], []]
+
+
+def refused_on_the_second_rank(folder):
+    generator = VideoGenerator.from_pretrained(folder, **BASE, sp_size=2)
+    if torch.distributed.get_rank() == 1:
+        engine.backend_for = Mock(side_effect=InputError("too old a GPU"))
+    with pytest.raises(InputError) as caught:
+        generator.generate_video()
+    return str(caught.value)
+
+
+def test_a_backend_that_one_rank_refuses_is_refused_on_all(model):
+    assert on_ranks(2, refused_on_the_second_rank, model(), timeout=60) == ["too old a GPU"] * 2
