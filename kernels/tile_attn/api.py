@@ -7,8 +7,11 @@ from operator import index
 import torch
 from torch import Tensor
 
-from .backends import attend, choose_backend
+from .backends import choose_backend
 from .geometry import Tiling, as_triple
+from .gradients import attend_with_gradients
+from .mask import TileMask
+from .mask_backends import choose_mask_backend
 from .plan import Plan
 
 
@@ -32,10 +35,11 @@ def sliding_tile_attention(
     text_length: int | Sequence[int] | Tensor = 0,
     backend: str = "auto",
 ) -> Tensor:
-    """Attention in which each video token sees a window of tiles around its own. For inference: no gradients.
+    """Attention in which each video token sees a window of tiles around its own.
 
     q, k and v are [B, S, heads, D]: the tokens of `grid` in tile order, then any text. `windows` has one (t, h, w)
     per head, counted in tiles. `text_length` is the number of valid text tokens, for all samples or for each.
+    Only the backend "sdpa" gives gradients.
     """
     tiling = _tiling(grid, tile_size)
     _check_tensors(q, k, v)
@@ -51,7 +55,51 @@ def sliding_tile_attention(
     )
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     backend = choose_backend(backend, q.device, q.dtype, head_dim)
-    return attend(q, k, v, plan, backend)
+    return attend_with_gradients(q, k, v, plan, backend)
+
+
+def block_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    grid: Sequence[int],
+    tile_size: Sequence[int] = (6, 8, 8),
+    text_length: int | Sequence[int] | Tensor = 0,
+    backend: str = "auto",
+) -> Tensor:
+    """Attention in which each video token sees the tiles that `mask` gives its own, and the valid text.
+
+    `mask` is boolean, [B or 1, heads or 1, query tiles, key tiles], with the tiles in raster order. A query that sees
+    no key gives zeros. The other arguments are those of `sliding_tile_attention`.
+    """
+    tiling = _tiling(grid, tile_size)
+    _check_tensors(q, k, v)
+    batch, _, heads, head_dim = q.shape
+    text_rows = _text_rows(q, tiling)
+    _check_mask(mask, batch, heads, tiling)
+    tiles = TileMask.from_booleans(mask).tiles.to(q.device)
+    plan = Plan(
+        tiling,
+        (tiling.tiles,) * heads,
+        text_queries=text_rows,
+        text_keys=_text_lengths(text_length, batch, text_rows),
+        mask=TileMask(tiles.expand(batch, heads, -1, -1)),
+    )
+    q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+    backend = choose_mask_backend(backend, q.device, q.dtype, head_dim, tiling)
+    return attend_with_gradients(q, k, v, plan, backend)
+
+
+def _check_mask(mask: Tensor, batch: int, heads: int, tiling: Tiling) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        raise ValueError(f"mask must be a boolean tensor, but is {getattr(mask, 'dtype', type(mask).__name__)}.")
+    allowed = (1, batch), (1, heads), (tiling.count,), (tiling.count,)
+    if mask.dim() != 4 or any(size not in sizes for size, sizes in zip(mask.shape, allowed)):
+        raise ValueError(
+            f"mask must be [{batch} or 1, {heads} or 1, {tiling.count}, {tiling.count}], since the grid "
+            f"{tiling.grid} has {tiling.tiles} tiles, but is {list(mask.shape)}."
+        )
 
 
 def _tiling(grid: Sequence[int], tile_size: Sequence[int]) -> Tiling:

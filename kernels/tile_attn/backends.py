@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from . import dense, flash, flash_sparse, portable, reference, sage, st_attn, trials
+from . import correction, dense, flash, flash_sparse, in_torch, masked, portable, sage, st_attn, trials
 from .limits import capability, check_limits
 from .optional import Broken, Unusable, notice, summary
 from .plan import Plan
-from .quantise import PRECISIONS, mean_key, round_inputs
+from .quantise import PRECISIONS, mean_key
 from .trials import Work
-from .triton_backend.configs import config_for
+from .triton_backend.configs import SMALL_TILE, config_for, for_small_tiles
 from .tuning import fastest
 
 BACKENDS = ("reference", "sdpa", "triton", "flash", "st-attn", "sage")
@@ -23,7 +23,7 @@ INTERPRETED_AS = (9, 0)  # the GPU whose settings Triton's interpreter takes
 TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08}  # Of a self-check's relative error: rounding, with room.
 
 
-class _Use(NamedTuple):
+class Use(NamedTuple):
     """All that decides whether a backend can run."""
 
     device: torch.device
@@ -48,18 +48,18 @@ def choose_backend(
         raise ValueError(f"Unknown attention backend {name!r}. Choose from: auto, {', '.join(BACKENDS)}.")
     if precision not in PRECISIONS:
         raise ValueError(f"Unknown attention precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.")
-    use = _Use(torch.device(device), dtype, head_dim, precision)
+    use = Use(torch.device(device), dtype, head_dim, precision)
     exact_and_dense = precision == "exact" and all(plan.dense for plan in work)
     if name == "auto":
-        name = _dense_backend(use) if exact_and_dense else _auto(use, work)
+        name = dense_backend(use) if exact_and_dense else _auto(use, work)
     else:
         # A kernel that the run will not use is not launched: a bad memory access would ruin the CUDA context.
         unused = exact_and_dense and name in SPARSE_ONLY
         obstacle = _unmet_limit(name, use) if unused else _obstacle(name, use)
         if obstacle:
-            raise _refusal(name, obstacle) from obstacle
+            raise refusal(name, obstacle) from obstacle
     if name in SPARSE_ONLY and precision == "exact":
-        _dense_backend(use)  # checked and timed now, rather than at the first dense layer
+        dense_backend(use)  # checked and timed now, rather than at the first dense layer
     return name
 
 
@@ -69,7 +69,7 @@ def check_plan(backend: str, plan: Plan) -> None:
         try:
             st_attn.check(plan)
         except Unusable as obstacle:
-            raise _refusal(backend, obstacle) from obstacle
+            raise refusal(backend, obstacle) from obstacle
 
 
 def backend_status(device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[str, str | None]:
@@ -77,7 +77,7 @@ def backend_status(device: torch.device, dtype: torch.dtype, head_dim: int) -> d
     status = {}
     for name in BACKENDS:
         precision = "int8" if name == "sage" else "exact"
-        use = _Use(torch.device(device), dtype, head_dim, precision)
+        use = Use(torch.device(device), dtype, head_dim, precision)
         obstacle = _obstacle(name, use) or _failed_check(name, use)
         status[name] = str(obstacle) if obstacle else None
     return status
@@ -143,13 +143,36 @@ def attend(
     `key_mean` [B, 1, H, D] from the keys, their own mean by default, and the log-sum-exp is of the scores after that.
     """
     _check_shapes(q, k, v, plan)
-    use = _Use(q.device, q.dtype, q.shape[-1], precision)
+    use = Use(q.device, q.dtype, q.shape[-1], precision)
+    if plan.mask and q.numel():
+        if precision != "exact" and key_mean is None:
+            key_mean = mean_key(k, plan)
+        kernel = partial(_run_kernel, backend=backend, use=use, return_lse=True)
+        out, lse = masked.attend(q, k, v, plan, key_mean, kernel, _correction(backend, use))
+    else:
+        out, lse = _run_kernel(q, k, v, plan, backend, use, key_mean, return_lse)
+    return (out, lse) if return_lse else out
+
+
+def _correction(backend: str, use: Use) -> masked.Correct:
+    on_gpu_kernel = backend == "triton" or (backend == "flash" and use.device.type == "cuda")
+    if not on_gpu_kernel or _unmet_limit("triton", use):
+        return correction.correct
+    from .triton_backend import correction_kernel
+
+    return correction_kernel.correct
+
+
+def _run_kernel(
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, backend: str, use: Use, key_mean: Tensor | None, return_lse: bool
+) -> dense.Result:
+    precision = use.precision
     if backend in SPARSE_ONLY and precision == "exact" and plan.dense:
-        backend = _dense_backend(use)
+        backend = dense_backend(use)
     if backend == "sage" and not sage.fits(plan):
         backend = _auto(use, work=())
     if backend in WITHOUT_LSE and return_lse:
-        raise _refusal(backend, Unusable("it returns no log-sum-exp, so it cannot serve ring attention"))
+        raise refusal(backend, Unusable("it returns no log-sum-exp, so it cannot serve ring attention"))
 
     if q.numel() == 0 or plan.video_keys + plan.longest_text == 0:
         out, lse = portable.nothing_seen(q)
@@ -163,16 +186,8 @@ def attend(
         check_plan(backend, plan)
         out, lse = st_attn.attend(q, k, v, plan), None
     else:
-        if precision != "exact":
-            key_mean = mean_key(k, plan) if key_mean is None else key_mean
-            q, k, v = round_inputs(q, k, v, plan, precision, key_mean)
-        if backend == "reference":
-            out, lse = reference.attend(q, k, v, plan, fp8=precision == "fp8")
-        else:
-            kernel = partial(dense.unfused, fp8=True) if precision == "fp8" else dense.fused
-            out, lse = portable.attend(q, k, v, plan, kernel, return_lse)
-    out = out.to(use.dtype)
-    return (out, lse) if return_lse else out
+        out, lse = in_torch.attend(q, k, v, plan, backend, precision, key_mean, return_lse)
+    return out.to(use.dtype), lse
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
@@ -195,12 +210,16 @@ def _triton(q: Tensor, k: Tensor, v: Tensor, plan: Plan, precision: str, key_mea
 
     generation = capability(q.device) if q.is_cuda else INTERPRETED_AS
     config = config_for(generation, precision)
+    if plan.mask and max(plan.tiling.tile_tokens) <= SMALL_TILE:
+        config = for_small_tiles(config)
     if precision != "exact" and key_mean is None:
         key_mean = mean_key(k, plan)
     return launch.attend(q, k, v, plan, config, precision, key_mean)
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan, use: _Use, return_lse: bool) -> dense.Result:
+def _flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan, use: Use, return_lse: bool) -> dense.Result:
+    if plan.mask:  # `choose_mask_backend` has checked it
+        return flash_sparse.attend(q, k, v, plan, return_lse)
     generation = capability(q.device)
     fits = not plan.dense and flash_sparse.fits(plan, generation)
     if fits and _block_sparse_works(use, flash_sparse.is_padded(plan), return_lse):
@@ -208,15 +227,15 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan, use: _Use, return_lse: b
     return portable.attend(q, k, v, plan, flash.kernel(generation), return_lse)
 
 
-def _refusal(name: str, obstacle: Unusable) -> ValueError:
+def refusal(name: str, obstacle: Unusable) -> ValueError:
     return ValueError(f"The attention backend {name} cannot run: {obstacle}. Use auto to get one that can.")
 
 
 @cache
-def _auto(use: _Use, work: Work) -> str:
+def _auto(use: Use, work: Work) -> str:
     # The interpreter is never fastest, and st-attn fits too few plans to be chosen without seeing them.
     candidates = ("triton", "flash", "sdpa") if use.device.type == "cuda" else ("flash", "sdpa")
-    names = _usable(candidates, use)
+    names = usable(candidates, use)
     if use.precision == "exact":
         return _fastest(names, work, use)
     if names[0] == "sdpa":
@@ -225,11 +244,11 @@ def _auto(use: _Use, work: Work) -> str:
 
 
 @cache
-def _dense_backend(use: _Use) -> str:
-    return _fastest(_usable(("sdpa", "flash"), use), trials.DENSE_WORK, use)
+def dense_backend(use: Use) -> str:
+    return _fastest(usable(("sdpa", "flash"), use), trials.DENSE_WORK, use)
 
 
-def _fastest(names: list[str], work: Work, use: _Use) -> str:
+def _fastest(names: list[str], work: Work, use: Use) -> str:
     # The plans of one layer differ only in their windows, so the widest one's inputs serve all.
     widest = max(work, key=lambda plan: len(plan.windows))
 
@@ -246,7 +265,7 @@ def _fastest(names: list[str], work: Work, use: _Use) -> str:
     return fastest(f"{use.dtype}, head size {use.head_dim}, {work}", contenders, use.device)
 
 
-def _usable(names: tuple[str, ...], use: _Use) -> list[str]:
+def usable(names: tuple[str, ...], use: Use) -> list[str]:
     obstacles = {name: _obstacle(name, use) for name in names}
     for name, obstacle in obstacles.items():
         if isinstance(obstacle, Broken):
@@ -255,13 +274,13 @@ def _usable(names: tuple[str, ...], use: _Use) -> list[str]:
 
 
 @cache
-def _obstacle(name: str, use: _Use) -> Unusable | None:
+def _obstacle(name: str, use: Use) -> Unusable | None:
     if name in ("reference", "sdpa"):
         return None
     return _unmet_limit(name, use) or _failed_check(name, use)
 
 
-def _unmet_limit(name: str, use: _Use) -> Unusable | None:
+def _unmet_limit(name: str, use: Use) -> Unusable | None:
     try:
         check_limits(name, use.device, use.dtype, use.head_dim, use.precision)
     except Unusable as obstacle:
@@ -270,7 +289,7 @@ def _unmet_limit(name: str, use: _Use) -> Unusable | None:
 
 
 @cache
-def _failed_check(name: str, use: _Use) -> Broken | None:
+def _failed_check(name: str, use: Use) -> Broken | None:
     def kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> dense.Result:
         if name in WITHOUT_LSE:
             return attend(q, k, v, plan, name, precision=use.precision), None
@@ -278,12 +297,12 @@ def _failed_check(name: str, use: _Use) -> Broken | None:
 
     oracle = "reference" if name == "sdpa" else "sdpa"
     for plan in _self_check_plans(name, use):
-        if failure := _compare(kernel, oracle, plan, use):
+        if failure := compare(kernel, oracle, plan, use):
             return failure
     return None
 
 
-def _self_check_plans(name: str, use: _Use) -> tuple[Plan, ...]:
+def _self_check_plans(name: str, use: Use) -> tuple[Plan, ...]:
     """The problems of a backend's self-check."""
     if name == "st-attn":
         return (trials.ST_ATTN,)
@@ -295,17 +314,17 @@ def _self_check_plans(name: str, use: _Use) -> tuple[Plan, ...]:
 
 
 @cache
-def _block_sparse_works(use: _Use, padded: bool, return_lse: bool) -> bool:
+def _block_sparse_works(use: Use, padded: bool, return_lse: bool) -> bool:
     """Each variant is a kernel of its own, which takes seconds to compile. So only those in use are checked."""
     plan = trials.CROWDED if padded else trials.WHOLE_BLOCKS
     kernel = partial(flash_sparse.attend, return_lse=return_lse)
-    failure = _compare(kernel, "sdpa", plan, use)
+    failure = compare(kernel, "sdpa", plan, use)
     if failure:
         notice(f"Going on without the block-sparse kernel of flash-attn 4: {failure}.")
     return not failure
 
 
-def _compare(kernel: Callable[..., dense.Result], oracle: str, plan: Plan, use: _Use) -> Broken | None:
+def compare(kernel: Callable[..., dense.Result], oracle: str, plan: Plan, use: Use) -> Broken | None:
     """The kernel runs twice, since a race shows as a change."""
     try:
         inputs = trials.random_inputs(plan, use.head_dim, use.dtype, use.device)

@@ -1,4 +1,4 @@
-"""Sliding tiles on the block-sparse kernel of flash-attn 4, which walks a table of 128 × 128 blocks.
+"""Windows and masks on the block-sparse kernel of flash-attn 4, which walks a table of 128 × 128 blocks.
 
 Every tile must start on a block. Where tiles do not, q, k and v are copied with each tile padded to whole blocks, and
 the blocks that hold padded keys are masked. Text follows the last tile, and the kernel masks its tail by itself.
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from . import flash
@@ -45,7 +46,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Res
 def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
     query_padding = _padding(plan.tiling, plan.query_tiles, plan.text_queries, q.device)
     key_padding = _padding(plan.tiling, plan.key_tiles, plan.longest_text, q.device)
-    options = {"block_sparse_tensors": _block_tables(plan, q.device)}
+    tables = _mask_tables(plan, q.device) if plan.mask else _block_tables(plan, q.device)
+    block_sparsity = import_module("flash_attn.cute.block_sparsity")
+    options = {"block_sparse_tensors": block_sparsity.BlockSparseTensorsTorch(*tables, block_size=(BLOCK, BLOCK))}
     if query_padding:
         q = q.index_select(1, query_padding.sources)
     if key_padding:
@@ -123,7 +126,7 @@ class _Table(NamedTuple):
     """[most key blocks, columns]"""
 
 
-def _block_tables(plan: Plan, device: torch.device) -> object:
+def _block_tables(plan: Plan, device: torch.device) -> list[Tensor]:
     """The kernel's four tables: for each head and query block, its masked and its full key blocks, and their counts."""
     has_text_queries = plan.text_queries > 0
     text_key_blocks = _block_count(plan.longest_text)
@@ -138,8 +141,32 @@ def _block_tables(plan: Plan, device: torch.device) -> object:
         counts = torch.stack([table.counts for table in tables])
         blocks = pad_sequence([table.blocks for table in tables], batch_first=True).mT.contiguous()
         tensors += [counts[windows, columns][None], blocks[windows, columns][None]]
-    block_sparsity = import_module("flash_attn.cute.block_sparsity")
-    return block_sparsity.BlockSparseTensorsTorch(*tensors, block_size=(BLOCK, BLOCK))
+    return tensors
+
+
+def _mask_tables(plan: Plan, device: torch.device) -> list[Tensor]:
+    """The same from a tile mask, on the device."""
+    assert plan.mask is not None
+    tile_of_block, is_short = _key_blocks(plan.tiling, plan.key_tiles, _block_count(plan.longest_text), device)
+    # The text is one more tile, of queries and of keys, which sees all and which all see.
+    seen = pad(plan.mask.booleans(plan.tiling), (0, 1, 0, 1), value=True).index_select(3, tile_of_block)
+    columns = _column_of_block(plan.tiling, plan.query_tiles, _block_count(plan.text_queries), device)
+    tensors = []
+    for listed in (seen & is_short, seen & ~is_short):
+        counts = listed.sum(3, dtype=torch.int32)
+        blocks = (~listed).argsort(stable=True).int()  # ascending, so the text is last
+        tensors += [counts.index_select(2, columns), blocks.index_select(2, columns)]
+    return tensors
+
+
+@lru_cache(maxsize=64)
+def _key_blocks(tiling: Tiling, tiles: Tiles, text_blocks: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each block's tile, and whether it ends in padding. The text's come last, as one more tile."""
+    keys = _blocks(tiling, tiles)
+    tile_of_block = [tile for tile, blocks in keys.of_tile.items() for _ in blocks] + [tiling.count] * text_blocks
+    is_short = [block in keys.short for block in range(len(tile_of_block))]
+    numbers, flags = (torch.tensor(x, device="cpu").to(device, non_blocking=True) for x in (tile_of_block, is_short))
+    return numbers, flags
 
 
 @lru_cache(maxsize=8192)

@@ -54,6 +54,11 @@ class Tiling:
         return t, h, w
 
     @property
+    def count(self) -> int:
+        """The number of tiles."""
+        return prod(self.tiles)
+
+    @property
     def tokens(self) -> int:
         return prod(self.grid)
 

@@ -1,10 +1,11 @@
 """What one attention call computes: which tiles its tensors hold, and each head's window."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from .geometry import Tiles, Tiling, Triple
+from .mask import TileMask
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Plan:
     k and v hold the tokens of `key_tiles`, then rows of text, of which the first `text_keys[b]` count for sample b.
     A video query sees the key tiles in its head's window and a text query sees all of them; both see the valid text.
     A query that sees no key gets the output 0 and the log-sum-exp -inf.
+
+    A `mask` takes the place of the windows, which are then the whole grid.
     """
 
     tiling: Tiling
@@ -22,6 +25,7 @@ class Plan:
     key_tiles: Tiles = None
     text_queries: int = 0
     text_keys: tuple[int, ...] = ()
+    mask: TileMask | None = field(default=None, repr=False)
 
     @property
     def video_queries(self) -> int:
@@ -39,6 +43,10 @@ class Plan:
         """`text_keys`, with a zero for each sample if there is no text."""
         return self.text_keys or (0,) * batch
 
+    def of_sample(self, sample: int) -> "Plan":
+        mask = self.mask and self.mask.of_sample(sample)
+        return replace(self, text_keys=self.text_keys[sample : sample + 1], mask=mask)
+
     @property
     def heads(self) -> dict[Triple, tuple[int, ...]]:
         """The heads of each distinct (clipped) window."""
@@ -46,16 +54,18 @@ class Plan:
 
     @property
     def dense(self) -> bool:
-        return all(window == self.tiling.tiles for window in self.heads)
+        return self.mask is None and all(window == self.tiling.tiles for window in self.heads)
 
     @property
     def pairs(self) -> int:
-        """Query-key pairs over all heads, for the sample with the longest text."""
+        """Query-key pairs over all heads, for the sample with the longest text. A mask's are an estimate."""
         text_to_video = self.text_queries * self.video_keys
         all_to_text = (self.video_queries + self.text_queries) * self.longest_text
         pairs = 0
         for window, heads in self.heads.items():
             video_to_video = _video_pairs(self.tiling, window, self.query_tiles, self.key_tiles)
+            if self.mask:
+                video_to_video = video_to_video * self.mask.most // self.tiling.count
             pairs += len(heads) * (video_to_video + text_to_video + all_to_text)
         return pairs
 

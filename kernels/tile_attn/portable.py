@@ -1,7 +1,6 @@
 """Sliding tile attention on any device, from calls to a dense kernel."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,10 +24,9 @@ def by_text_length(kernel: Sparse, q: Tensor, k: Tensor, v: Tensor, plan: Plan, 
     """For a kernel that reads all the keys that it is given: cut the padded text off, sample by sample if need be."""
     if len(set(plan.text_keys)) > 1:
         results = []
-        for sample_q, sample_k, sample_v, text_length in zip(q.split(1), k.split(1), v.split(1), plan.text_keys):
-            sample_plan = replace(plan, text_keys=(text_length,))
-            results.append(by_text_length(kernel, sample_q, sample_k, sample_v, sample_plan, return_lse))
-        return _concatenate(results, dim=0)
+        for sample, (own_q, own_k, own_v) in enumerate(zip(q.split(1), k.split(1), v.split(1))):
+            results.append(by_text_length(kernel, own_q, own_k, own_v, plan.of_sample(sample), return_lse))
+        return concatenate(results, dim=0)
     keys = plan.video_keys + plan.longest_text
     return kernel(q, k[:, :keys], v[:, :keys], plan, return_lse)
 
@@ -67,7 +65,7 @@ def _one_window(q: Tensor, k: Tensor, v: Tensor, plan: Plan, window: Triple, den
     out, lse = _empty(q[None], return_lse)
     for slab in slabs(plan.tiling, window, plan.query_tiles, plan.key_tiles, q.device):
         parts = [_call(dense, *problem, return_lse) for problem in _problems(q, k, v, slab, plan.video_keys)]
-        _put((out, lse), slab.query_rows, _concatenate([_unbatch(part) for part in parts], dim=1))
+        _put((out, lse), slab.query_rows, concatenate([_unbatch(part) for part in parts], dim=1))
     if plan.text_queries:
         text = slice(plan.video_queries, None)
         text_out, text_lse = dense(q[None, text], k[None], v[None], return_lse)
@@ -134,7 +132,7 @@ def _unbatch(result: Result) -> Result:
     return out, lse
 
 
-def _concatenate(parts: list[Result], dim: int) -> Result:
+def concatenate(parts: list[Result], dim: int) -> Result:
     out = torch.cat([out for out, _ in parts], dim)
     lses = [lse for _, lse in parts if lse is not None]
     if len(lses) < len(parts):

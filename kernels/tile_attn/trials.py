@@ -1,9 +1,12 @@
 """The problems on which kernels are checked and timed."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from .geometry import Tiling
+from .mask import TileMask
 from .plan import Plan
 
 # Ragged tiles, full and short blocks, a window per head, and text of a length per sample.
@@ -12,6 +15,7 @@ DENSE = Plan(Tiling((2, 8, 13), (2, 8, 9)), ((1, 1, 2), (1, 1, 2)))
 # The same with several programs for each of a GPU's multiprocessors, since some races need that to show.
 CROWDED = Plan(Tiling((7, 13, 37), (6, 8, 8)), ((1, 1, 3), (3, 3, 3), (1, 1, 1)) * 2, text_queries=7, text_keys=(7, 3))
 WHOLE_BLOCKS = Plan(Tiling((6, 8, 32), (6, 8, 8)), ((1, 1, 3), (1, 1, 1)), text_queries=7, text_keys=(7, 3))
+SMALL_TILES = replace(CROWDED, tiling=Tiling((7, 13, 37), (4, 4, 4)))
 LONG_DENSE = Plan(Tiling((5, 40, 41), (6, 8, 8)), ((9, 9, 9),) * 2)  # enough keys for SageAttention
 ST_ATTN = Plan(Tiling((18, 48, 80), (6, 8, 8)), ((3, 3, 3),))
 
@@ -34,6 +38,16 @@ def random_inputs(plan: Plan, head_dim: int, dtype: torch.dtype, device: torch.d
     heads = [one_head.roll(head, -1).roll(head, 1) for head in range(len(plan.windows))]
     q, k, v = torch.cat(heads, 3).unbind(2)
     return q, k, v
+
+
+def with_random_mask(plan: Plan, head_dim: int, device: torch.device) -> Plan:
+    """In place of its windows: half of the tiles, and means for the others."""
+    tiling, heads, batch = plan.tiling, len(plan.windows), len(plan.text_keys) or 1
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.rand(batch, heads, tiling.count, tiling.count, generator=generator, device="cpu")
+    tiles = scores.argsort()[..., : tiling.count // 2].to(device)
+    keys, values = torch.randn(2, batch, tiling.count, heads, head_dim, generator=generator, device="cpu").to(device)
+    return replace(plan, windows=(tiling.tiles,) * heads, mask=TileMask(tiles, (keys, values)))
 
 
 def relative_error(result: Tensor, wanted: Tensor) -> float:

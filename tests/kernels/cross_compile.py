@@ -21,8 +21,9 @@ from triton.runtime import jit
 
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
-from tile_attn.triton_backend import launch
-from tile_attn.triton_backend.configs import HEAD_DIMS, config_for
+from tile_attn.trials import with_random_mask
+from tile_attn.triton_backend import correction_kernel, launch
+from tile_attn.triton_backend.configs import HEAD_DIMS, config_for, for_small_tiles
 
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
@@ -64,6 +65,14 @@ def builds(arch, config, precision, head_dim=128, dtype=torch.bfloat16):
     return [describe(kernel) for kernel in kernels]
 
 
+def correction_build(arch, head_dim=128, dtype=torch.bfloat16):
+    plan = with_random_mask(Plan(Tiling((3, 8, 40), (6, 8, 8)), ((1, 1, 1),) * 2), head_dim, torch.device("cpu"))
+    q, out = torch.zeros(2, 1, 960, 2, head_dim, dtype=dtype)
+    with compiling_for(arch) as kernels:
+        correction_kernel.correct(q, *(x.to(dtype) for x in plan.mask.means), out, torch.zeros(1, 960, 2), plan)
+    return describe(kernels[0])
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -78,12 +87,13 @@ def describe(kernel):
 
 def main(archs):
     failed = False
-    for arch, precision, head_dim, dtype in product(
-        archs, ("exact", "int8", "fp8"), HEAD_DIMS, (torch.bfloat16, torch.float16)
+    for arch, precision, head_dim, dtype, small_tiles in product(
+        archs, ("exact", "int8", "fp8"), HEAD_DIMS, (torch.bfloat16, torch.float16), (False, True)
     ):
         if precision != "fp8" or arch >= 89:
             config = config_for(divmod(arch, 10), precision)
-            kernels = builds(arch, config, precision, head_dim, dtype)
+            config = for_small_tiles(config) if small_tiles else config
+            kernels = [correction_build(arch, head_dim, dtype), *builds(arch, config, precision, head_dim, dtype)]
             fits = all(not build.spilled and build.shared <= SHARED_MEMORY[arch] for build in kernels)
             fits &= not kernels[-1].serialised
             failed |= not fits

@@ -9,8 +9,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpretedFunction
 
-from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
-from tile_attn import sliding_tile_attention
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
+from tile_attn import block_sparse_attention, sliding_tile_attention
 from tile_attn.backends import attend, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
@@ -111,3 +111,40 @@ def test_offsets_past_32_bits(precision, tolerance):
     spread[..., :64], spread[..., 64:128] = k, v
     out, _ = run(q, spread[..., :64], spread[..., 64:128], plan, False, precision)
     assert_matches([out], expected(q, k, v, plan)[:1], tolerance)
+
+
+@examples(15)
+@given(plans(tiles=(2, 2, 3), tile_size=(3, 5, 6), heads=2), st.booleans())
+def test_a_mask_and_its_correction_equal_their_definition(plan, with_means):
+    plan = masked(plan, 64, with_means)
+    q, k, v = inputs(plan, 64)
+    assert_matches(attend(q, k, v, plan, "triton", return_lse=True), expected(q, k, v, plan))
+
+
+@each_load
+def test_a_mask_lists_full_blocks_then_short_ones_and_no_others(descriptors):
+    plan = masked(replace(PLAN, windows=PLAN.windows * 2, query_tiles=None, text_keys=(70,)), 64)
+    q, k, v = inputs(plan, 64)
+    assert_matches(run(q, k, v, plan, descriptors, block=32), expected(q, k, v, plan))
+
+
+def test_the_correction_takes_more_tiles_than_one_block():
+    plan = masked(Plan(Tiling((1, 7, 21), (1, 1, 2)), ((1, 1, 1),), query_tiles=(0, 10)), 64, with_means=True)
+    q, k, v = inputs(plan, 64)
+    assert_matches(attend(q, k, v, plan, "triton", return_lse=True), expected(q, k, v, plan))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_mask_in_8_bits(precision):
+    plan = masked(PLAN, 64, with_means=True)
+    q, k, v = inputs(plan, 64)
+    assert cosine(attend(q, k, v, plan, "triton", precision=precision), expected(q, k, v, plan)[0]) > COSINE[precision]
+
+
+def test_the_public_mask_reaches_it_after_its_self_check_and_has_no_backward():
+    q, k, v = inputs(SMALL, 64)
+    diagonal = torch.eye(2, dtype=torch.bool)[None, None]
+    out = block_sparse_attention(q.requires_grad_(), k, v, diagonal, (1, 4, 7), (1, 4, 5), backend="triton")
+    assert_matches([out], expected(q, k, v, SMALL)[:1])
+    with pytest.raises(RuntimeError, match="triton has no backward"):
+        out.sum().backward()

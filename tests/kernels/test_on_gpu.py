@@ -6,10 +6,11 @@ import pytest
 import torch
 from hypothesis import given
 
-from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, plans
-from tile_attn import flash_sparse, st_attn
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
+from tile_attn import block_sparse_attention, flash_sparse, st_attn
 from tile_attn.backends import attend, backend_status, choose_backend
 from tile_attn.geometry import Tiling
+from tile_attn.mask_backends import choose_mask_backend
 from tile_attn.optional import Broken
 from tile_attn.plan import Plan
 from tile_attn.trials import LONG_DENSE, random_inputs, relative_error
@@ -105,3 +106,34 @@ def test_every_window_of_st_attn(grid, text):
     problem = *random_inputs(plan, 128, torch.bfloat16, GPU), plan
     got, wanted = attend(*problem, "st-attn"), attend(*problem, "sdpa")
     assert max(map(relative_error, got.unbind(2), wanted.unbind(2))) < 2e-2
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "triton", "flash"])
+@pytest.mark.parametrize("plan", [RAGGED, WHOLE, replace(RAGGED, tiling=Tiling((7, 11, 37), (4, 4, 4)))])
+@pytest.mark.parametrize("with_means", [False, True])
+def test_a_mask_equals_its_definition_without_waiting_for_the_gpu(backend, plan, with_means):
+    try:
+        choose_mask_backend(backend, GPU, torch.bfloat16, 128, plan.tiling)
+    except ValueError as error:
+        assert not isinstance(error.__cause__, Broken), error
+        pytest.skip(str(error))
+    plan = masked(plan, 128, with_means, device=GPU)
+    problem = *inputs(plan, 128, torch.bfloat16, GPU), plan
+    assert_matches(attend(*problem, backend, return_lse=True), expected(*problem), 3e-2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        attend(*problem, backend)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_gradients_equal_the_cpus():
+    mask = torch.rand(1, 1, 20, 20, generator=torch.Generator().manual_seed(0)) < 0.3
+    gradients = []
+    for device in ("cpu", GPU):
+        qkv = [x.requires_grad_() for x in inputs(RAGGED, 64, device=device)]
+        out = block_sparse_attention(
+            qkv[0], *(x[:, :-1] for x in qkv[1:]), mask, (7, 11, 37), text_length=(200, 9), backend="sdpa"
+        )
+        gradients.append(torch.autograd.grad(out.square().sum(), qkv))
+    assert_matches(*gradients, 1e-3)

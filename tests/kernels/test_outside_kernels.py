@@ -11,8 +11,8 @@ import pytest
 import torch
 from hypothesis import assume, given
 
-from tests.support.tile_oracle import assert_matches, examples, expected, inputs, plans
-from tile_attn import backends, flash, flash_sparse, limits, optional, sage, st_attn, trials, tuning
+from tests.support.tile_oracle import assert_matches, examples, expected, inputs, masked, plans
+from tile_attn import backends, flash, flash_sparse, limits, mask_backends, optional, sage, st_attn, trials, tuning
 from tile_attn.backends import attend, backend_status, check_plan, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
@@ -59,15 +59,15 @@ def flash_4(q, k, v, qv=None, *, mask_mod=None, aux_tensors=None, block_sparse_t
         out, lse = plain(q, k, v)
         return out, lse if return_lse else None
     tables, shape = block_sparse_tensors, (block_sparse_tensors.block_size[0], q.shape[1], k.shape[1])
-    masked = listed_keys(tables.mask_block_cnt, tables.mask_block_idx, *shape)
+    partial = listed_keys(tables.mask_block_cnt, tables.mask_block_idx, *shape)
     full = listed_keys(tables.full_block_cnt, tables.full_block_idx, *shape)
-    assert not (masked & full).any()
+    assert not (partial & full).any()
     if mask_mod:
-        masked = masked & mask_mod(0, 0, 0, [torch.arange(k.shape[1])], None, aux_tensors)
+        partial = partial & mask_mod(0, 0, 0, [torch.arange(k.shape[1])], None, aux_tensors)
     if k.shape[1] % shape[0]:  # The real kernel masks the sequence's end only in the last block of a list.
         last = tables.full_block_idx.gather(3, tables.full_block_cnt[..., None].long() - 1)
         assert (last == k.shape[1] // shape[0]).all()
-    out, lse = plain(q, k, v, masked | full)
+    out, lse = plain(q, k, v, partial | full)
     return out.nan_to_num(), lse if return_lse else None
 
 
@@ -83,7 +83,7 @@ def install(monkeypatch, tmp_path):
     """A machine with no outside kernel and no remembered choice; the result installs a module."""
 
     def forget():
-        for module in (backends, flash, flash_sparse, optional, st_attn):
+        for module in (backends, flash, flash_sparse, mask_backends, optional, st_attn):
             for value in vars(module).values():
                 getattr(value, "cache_clear", lambda: None)()
 
@@ -155,6 +155,29 @@ def test_the_block_tables_of_flash_4_are_the_mask_of_any_plan(block_sparse):
         assert_matches(flash_sparse.attend(*problem, True), expected(*problem))
 
     check()
+
+
+def test_the_block_tables_of_flash_4_follow_a_tile_mask(block_sparse):
+    @examples(40)
+    @given(plans(tiles=(2, 3, 3)))
+    def check(plan):
+        plan = masked(plan, with_means=True)
+        problem = *inputs(plan), plan
+        assert_matches(attend(*problem, "flash", return_lse=True), expected(*problem))
+
+    check()
+
+
+def test_a_mask_needs_flash_4_and_tiles_that_fill_its_blocks(block_sparse, install):
+    def choose(name, tiling):
+        return mask_backends.choose_mask_backend(name, CPU, torch.float32, 16, tiling)
+
+    assert choose("flash", WHOLE.tiling) == "flash" and "block_sparse_tensors" in block_sparse[-1]
+    with pytest.raises(ValueError, match="tiles that fill blocks of 4"):
+        choose("flash", Tiling((2, 4, 12), (1, 1, 1)))
+    install("sageattention", sageattn=sageattn)
+    with pytest.raises(ValueError, match="takes no tile mask"):
+        mask_backends.choose_mask_backend("sage", CPU, torch.float32, 64, WHOLE.tiling, "int8")
 
 
 @pytest.mark.parametrize(("grid", "masks"), [((2, 4, 12), False), ((2, 5, 12), True)])

@@ -15,10 +15,10 @@ pytest.importorskip("triton")
 
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
-from tile_attn.triton_backend.configs import Config, config_for
+from tile_attn.triton_backend.configs import Config, config_for, for_small_tiles
 from tile_attn.triton_backend.tables import QueryBlock, tables
 
-from .cross_compile import SHARED_MEMORY, builds
+from .cross_compile import SHARED_MEMORY, builds, correction_build
 
 
 @pytest.mark.slow
@@ -58,6 +58,15 @@ def test_it_compiles_without_spills_and_within_shared_memory(arch, precision, he
     ptx = kernels[-1].ptx
     assert all(op in ptx for op in (["wgmma", "cp.async.bulk.tensor"] if arch == 90 else ["mma.sync", "cp.async"]))
     assert {"exact": ".bf16.bf16", "int8": ".s8.s8", "fp8": ".e4m3.e4m3"}[precision] in ptx
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+@pytest.mark.slow
+def test_the_kernels_for_masks_compile_likewise(arch):
+    small_tiles = builds(arch, for_small_tiles(config_for(divmod(arch, 10), "exact")), "exact")[-1]
+    for build in (small_tiles, correction_build(arch)):
+        assert (build.spilled, build.shared <= SHARED_MEMORY[arch]) == (0, True), build.name
+    assert not small_tiles.serialised
 
 
 def blocks_of_heads(table):

@@ -1,5 +1,6 @@
-"""Sliding tile attention from its definition, token by token and in float64. It shares no code with the kernels."""
+"""Windows and tile masks from their definitions, token by token and in float64. It shares no code with the kernels."""
 
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from tile_attn.geometry import Tiling
+from tile_attn.mask import NO_TILE, TileMask
 from tile_attn.plan import Plan
 
 COSINE = {"int8": 0.999, "fp8": 0.995}
@@ -29,10 +31,22 @@ def video_mask(grid, tile_size, window):
     return mask
 
 
+def tile_numbers(tiling):
+    """Each token's, in tile order."""
+    return tile_positions(tiling.grid, tiling.tile_size).unique(dim=0, return_inverse=True)[1]
+
+
 def held(plan, tiles):
     """Which tokens, in tile order, lie in `tiles`."""
-    numbers = tile_positions(plan.tiling.grid, plan.tiling.tile_size).unique(dim=0, return_inverse=True)[1]
+    numbers = tile_numbers(plan.tiling)
     return numbers >= 0 if tiles is None else torch.isin(numbers, torch.tensor(tiles, dtype=torch.long))
+
+
+def kept_tiles(plan):
+    """[B, H, video queries, all tiles]"""
+    numbers = tile_numbers(plan.tiling)
+    rows = numbers[held(plan, plan.query_tiles)].unique(return_inverse=True)[1]
+    return (plan.mask.tiles.cpu()[..., None] == numbers.unique()).any(-2)[:, :, rows]
 
 
 def plan_mask(plan, batch, key_rows):
@@ -43,6 +57,8 @@ def plan_mask(plan, batch, key_rows):
     for head, window in enumerate(plan.windows):
         whole = video_mask(plan.tiling.grid, plan.tiling.tile_size, window)
         mask[:, head, :video_queries, :video_keys] = whole[queries][:, keys]
+    if plan.mask:
+        mask[:, :, :video_queries, :video_keys] = kept_tiles(plan)[..., tile_numbers(plan.tiling)[keys]]
     for sample, text in enumerate(plan.text_keys or [0] * batch):
         mask[sample, :, :, video_keys + text :] = False
     return mask
@@ -51,8 +67,14 @@ def plan_mask(plan, batch, key_rows):
 def expected(q, k, v, plan):
     """The output and the log-sum-exp, on the CPU."""
     q, k, v = (x.cpu().double().nan_to_num() for x in (q, k, v))
+    mask = plan_mask(plan, len(q), k.shape[1])
+    if plan.mask and plan.mask.means:  # Every token of a skipped tile is there once more, as its tile's mean.
+        numbers = tile_numbers(plan.tiling)
+        k, v = (torch.cat([x, means.cpu().double()[:, numbers]], 1) for x, means in zip((k, v), plan.mask.means))
+        skipped = torch.nn.functional.pad(~kept_tiles(plan)[..., numbers], (0, 0, 0, plan.text_queries))
+        mask = torch.cat([mask, skipped], -1)
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
-    scores = scores.masked_fill(~plan_mask(plan, len(q), k.shape[1]), -torch.inf)
+    scores = scores.masked_fill(~mask, -torch.inf)
     out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1).nan_to_num(), v)
     return out, scores.logsumexp(-1).transpose(1, 2)
 
@@ -99,6 +121,18 @@ def plans(draw, tiles=(4, 5, 7), tile_size=(2, 3, 3), heads=4):
         text_queries=draw(st.integers(0, 5)),
         text_keys=tuple(draw(st.lists(st.integers(0, 9), max_size=2))),
     )
+
+
+def masked(plan, head_dim=16, with_means=False, seed=0, device="cpu"):
+    """`plan` with a random mask in place of its windows. Its rows have gaps, and some are empty."""
+    generator, count = torch.Generator().manual_seed(seed), plan.tiling.count
+    batch, heads = len(plan.text_keys) or 1, len(plan.windows)
+    rows = count if plan.query_tiles is None else len(plan.query_tiles)
+    tiles = torch.rand(batch, heads, rows, count, generator=generator).argsort()[..., : max(1, count // 2)]
+    tiles[torch.rand(tiles.shape, generator=generator) < 0.3] = NO_TILE
+    means = torch.randn(2, batch, count, heads, head_dim, generator=generator).to(device).unbind()
+    mask = TileMask(tiles.to(device), means if with_means and count > 1 else None)
+    return replace(plan, windows=(plan.tiling.tiles,) * heads, mask=mask)
 
 
 def examples(count):

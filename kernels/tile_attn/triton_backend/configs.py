@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 HEAD_DIMS = (64, 128)
+SMALL_TILE = 64  # tokens
 
 
 class Config(NamedTuple):
@@ -29,3 +30,8 @@ def config_for(capability: tuple[int, int], precision: str) -> Config:
     if major == 12 and precision == "fp8":
         return Config(block_m=128, block_n=32, warps=8, stages=4)
     return Config(block_m=128, block_n=32, warps=8, stages=3)
+
+
+def for_small_tiles(config: Config) -> Config:
+    """Under a mask no block spans two tiles, so a larger one would be half empty."""
+    return config._replace(block_m=SMALL_TILE, block_n=min(config.block_n, SMALL_TILE), warps=4)

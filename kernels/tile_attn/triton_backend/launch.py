@@ -1,4 +1,4 @@
-"""Allocate, quantise if asked, and launch: once for all samples, heads and windows."""
+"""Allocate, quantise if asked, and launch: once for all samples, heads and windows, or for one sample's mask."""
 
 from contextlib import nullcontext
 
@@ -12,6 +12,7 @@ from ..plan import Plan, tile_rows
 from ..quantise import value_scale
 from .attention_kernel import attention
 from .configs import Config
+from .mask_tables import mask_tables
 from .quantise_kernel import INTERPRETED, quantise_blocks, quantise_values
 from .tables import aligned, column_stops, integers, slots, tables
 
@@ -38,7 +39,10 @@ def attend(
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     q, k, v = map(_loadable, (q, k, v))
     text_keys = integers(plan.text_lengths(batch), q.device)
-    table = tables(plan, config, per_tile=precision != "exact", device=q.device)
+    if plan.mask:
+        table = mask_tables(plan, config, q.device)
+    else:
+        table = tables(plan, config, per_tile=precision != "exact", device=q.device)
     text_blocks = ceil_div(plan.text_queries, config.block_m)
     video_blocks = table.most_blocks - text_blocks
     text_column_stop = column_stops(plan.tiling, plan.key_tiles)[-1] + aligned(plan.longest_text)

@@ -50,7 +50,7 @@ class Tables(NamedTuple):
 
 def tables(plan: Plan, config: Config, per_tile: bool, device: torch.device) -> Tables:
     """With `per_tile` no block spans two tiles, so that it has one 8-bit scale."""
-    layout = _Layout(
+    layout = Layout(
         plan.tiling, plan.query_tiles, plan.key_tiles, plan.text_queries, config.block_m, config.block_n, per_tile
     )
     tables_by_layout = _tables_by_layout(plan.tiling, plan.text_queries, device)
@@ -89,7 +89,7 @@ def aligned(columns: int) -> int:
     return ceil_div(columns, COLUMN_ALIGNMENT) * COLUMN_ALIGNMENT
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     tiling: Tiling
     query_tiles: Tiles
     key_tiles: Tiles
@@ -105,7 +105,7 @@ class _GrowingTable:
     queries: Tensor
     keys: Tensor
 
-    def __init__(self, layout: _Layout, device: torch.device) -> None:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout = layout
         self.device = device
         self.places: dict[Triple, range] = {}
@@ -113,7 +113,7 @@ class _GrowingTable:
     def place(self, window: Triple) -> range:
         """The window's rows of `queries`."""
         if window not in self.places:
-            queries, keys = (x.to(self.device, non_blocking=True) for x in _window_tables(self.layout, window))
+            queries, keys = (x.to(self.device, non_blocking=True) for x in window_tables(self.layout, window))
             count = len(queries)
             if self.places:
                 key_block_fields = slice(QueryBlock._fields.index("first"), None)
@@ -126,7 +126,7 @@ class _GrowingTable:
 
 
 @lru_cache(maxsize=4)
-def _tables_by_layout(tiling: Tiling, text_queries: int, device: torch.device) -> dict[_Layout, _GrowingTable]:
+def _tables_by_layout(tiling: Tiling, text_queries: int, device: torch.device) -> dict[Layout, _GrowingTable]:
     """Only the last few sizes and prompts keep theirs. On a ring, each has a layout for every rank's keys."""
     return {}
 
@@ -141,7 +141,7 @@ class _Run(NamedTuple):
 class _KeyTable:
     """One window's key blocks. Queries that see the same tiles share them."""
 
-    def __init__(self, layout: _Layout) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.run_of_tile = _tile_runs(layout.tiling, layout.key_tiles)
         self.column_stops = column_stops(layout.tiling, layout.key_tiles)
@@ -170,7 +170,7 @@ class _KeyTable:
         return blocks
 
 
-def _window_tables(layout: _Layout, window: Triple) -> tuple[Tensor, Tensor]:
+def window_tables(layout: Layout, window: Triple) -> tuple[Tensor, Tensor]:
     """The window's `QueryBlock`s and `KeyBlock`s, on the CPU."""
     run_of_tile = _tile_runs(layout.tiling, layout.query_tiles)
     seen_by_tile = seen_tiles(layout.tiling, window, layout.query_tiles, layout.key_tiles)
