@@ -6,6 +6,8 @@
 # gpu_dtypes: what a GPU uses unless --dtype is given.
 # former_defaults: what the first release did, where the preset has been corrected since. A notice names them.
 # new_preset: the first release gave this id no preset. A notice says so.
+# was_refused: the first release could not run it, so no notice compares with that.
+# by_name_only: its configs are another model's too, so they do not show that a folder holds it.
 demo:
   preset: demo
 
@@ -62,13 +64,36 @@ Wan-AI/Wan2.2-I2V-A14B-Diffusers:
     transformer_2: *wan-i2v-expert
 Wan-AI/Wan2.2-TI2V-5B-Diffusers:
   preset: wan2.2-ti2v-5b
-  configs:
+  configs: &wan-ti2v
     <<: *wan
     model_index: {_class_name: WanPipeline, expand_timesteps: true}
     transformer: {<<: *wan-1b, num_attention_heads: 24, ffn_dim: 14336, in_channels: 48, out_channels: 48}
     vae: {_class_name: AutoencoderKLWan, z_dim: 48, base_dim: 160, decoder_base_dim: 256, is_residual: true,
       in_channels: 12, out_channels: 12, patch_size: 2, scale_factor_spatial: 16}
     scheduler: {<<: *unipc, flow_shift: 5.0}
+
+FastVideo/FastWan2.1-T2V-1.3B-Diffusers:
+  preset: fastwan2.1-t2v-1.3b
+  was_refused: true
+  configs: &fastwan
+    <<: *wan
+    model_index: {_class_name: WanDMDPipeline}
+FastVideo/FastWan2.1-T2V-14B-Diffusers: &fastwan-14b
+  preset: fastwan2.1-t2v-14b
+  was_refused: true
+  configs: {<<: *fastwan, transformer: *wan-14b}
+FastVideo/FastWan2.1-T2V-14B-480P-Diffusers: *fastwan-14b
+FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers:
+  preset: fastwan2.2-ti2v-5b
+  was_refused: true
+  configs:
+    <<: *wan-ti2v
+    model_index: {_class_name: WanDMDPipeline, expand_timesteps: true}
+FastVideo/Wan2.1-VSA-T2V-14B-720P-Diffusers:
+  preset: wan2.1-vsa-t2v-14b
+  new_preset: true
+  by_name_only: true
+  configs: {<<: *wan, transformer: *wan-14b}
 
 hunyuanvideo-community/HunyuanVideo:
   preset: hunyuan

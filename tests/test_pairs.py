@@ -17,20 +17,23 @@ from tests.support.variants import VARIANTS
 from tests.support.weight_files import write_lora, write_single_file
 
 TILE = {"tile": (1, 1, 2)}
+STALE = {"kv_exchange": "stale", "ring_degree": 2, "warmup_steps": 3}
 # One choice from each group makes a run, on two ranks.
 GROUPS = {
-    "windows": [
+    "attention": [
         {},
         {"window": (1, 3, 1), **TILE},
         {"max_attention_error": 0.6, **TILE},
         {"mask_strategy_file_path": "s.json", **TILE},
+        {"density": 0.4, **TILE},
+        {"vsa_sparsity": 0.5},
     ],
     "kernel": [{}, {"attention_backend": "reference"}, {"attention_precision": "int8"}, {"attention_precision": "fp8"}],
     "layout": [
         {"sp_size": 2},
         {"ring_degree": 2},
         {"cfg_parallel": True},
-        {"ring_degree": 2, "kv_exchange": "stale", "warmup_steps": 3},
+        STALE,
     ],
     "memory": [{}, {"shard_weights": True}, {"offload": "model"}, {"offload": "block"}],
     "weights": [{}, {"weight_dtype": "fp8"}, {"transformer_path": "t.gguf"}],
@@ -49,13 +52,15 @@ ROUNDING = {
     ("linear_precision", "int8"): 0.03,
     ("linear_precision", "fp8"): 0.05,
 }
-ANOTHER_WINDOW = 0.1  # where such rounding has tipped a choice of `--window auto`
+OTHER_TILES = 0.1  # where such rounding has tipped a choice of `--window auto`, or may have tipped one of topk
 INCIDENTAL = ("layout", "memory", "compile")
 # Pairs of settings that are refused, with the flag that the message must name.
 REFUSED = [
     ({"shard_weights": True}, {"cfg_parallel": True}),
     ({"weight_dtype": "fp8"}, {"linear_precision": "int8"}),
     ({"cfg_parallel": True}, {"guidance_scale": 1}),
+    (STALE, {"density": 0.4, **TILE}),
+    (STALE, {"vsa_sparsity": 0.5}),
 ]
 
 
@@ -113,11 +118,11 @@ def run_all(runs):
     return [outcome(VideoGenerator.from_pretrained(**settings), decode=True) for settings in runs]
 
 
-def most_error(settings, same_windows):
+def most_error(settings, same_tiles):
     rounding = sum(bound for (name, value), bound in ROUNDING.items() if settings.get(name) == value)
     if not rounding:
         return 1e-4
-    return rounding if same_windows else rounding + ANOTHER_WINDOW
+    return rounding if same_tiles else rounding + OTHER_TILES
 
 
 @pytest.mark.slow
@@ -129,7 +134,7 @@ def test_pairs_work_and_the_layout_does_not_change_the_video(base):
         settings = joined(row)
         one_rank = VideoGenerator.from_pretrained(**base | joined(row, INCIDENTAL))
         expected, expected_windows = outcome(one_rank)
-        bound = most_error(settings, same_windows=windows == expected_windows)
+        bound = most_error(settings, same_tiles=windows == expected_windows and "density" not in settings)
         if settings.get("kv_exchange") == "stale":
             fresh = expected
             with stale_on_one_rank(settings["warmup_steps"]):

@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fastvideo_cli.attention.select.vsa import NO_GATES
 from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.step_loop import StepLoop
 from fastvideo_cli.jobs.backend import pick_backend
 from fastvideo_cli.jobs.job import with_strategy
-from fastvideo_cli.jobs.resolve import resolve_attention, resolve_layout
-from fastvideo_cli.messages import InputError
+from fastvideo_cli.jobs.resolve import resolve_layout
+from fastvideo_cli.jobs.resolve_attention import resolve_attention
+from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel.mesh import Mesh, init_mesh
@@ -64,6 +66,8 @@ def accelerate_pipeline(pipe: DiffusionPipeline, **settings: object) -> Diffusio
     overrides = resolve_layout(overrides | {"cfg_parallel": False}, family)
     overrides = resolve_attention(overrides, family)
     chosen = Acceleration(**{name: value for name, value in overrides.items() if name in ACCEPTED})
+    if chosen.attention == "vsa":
+        notice(f"{NO_GATES} diffusers does not load a checkpoint's gates; VideoGenerator does.")
     device = pipe._execution_device  # diffusers' only way to tell, once a pipeline is offloaded
     backend = pick_backend(chosen, family, device, pipe.transformer.dtype)
     mesh = earlier.mesh if earlier else init_mesh(device, chosen)

@@ -1,6 +1,6 @@
-"""The one attention path: choose windows, exchange, run the kernel, and exchange back."""
+"""The one attention path: choose windows, exchange, choose tiles, run the kernel, and exchange back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -87,11 +87,13 @@ class AttentionPath:
         """Each sample's valid text, which stands before its padding. This waits for the device, so once per call."""
         self.text_lengths = tuple(mask.bool().sum(1).tolist())
 
-    def __call__(self, position: Position, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q, k, v and the result are `[B, S, heads, D]`: this rank's video tokens, then any text."""
+    def __call__(self, position: Position, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
+        """All are `[B, S, heads, D]`: this rank's video tokens, then any text. Only VSA uses a `gate`."""
         mesh, tokens = self.mesh, self.tokens
+        selection = self.schedule.selection(position.step)
+        gates = [gate] if gate is not None and selection and selection.method == "vsa" else []
         if tokens.padding:
-            q, k, v = (x[:, tokens.padding :] for x in (q, k, v))
+            q, k, v, *gates = (x[:, tokens.padding :] for x in (q, k, v, *gates))
         text_queries = q.shape[1] - tokens.size
         text_keys = self._text_keys(text_queries, batch=len(q))
         if position.branch == 0 and self.chooser.measures(position.step):
@@ -99,20 +101,28 @@ class AttentionPath:
             self.chooser.choose(position, q[-1], k[-1], v[-1], text_keys[-1] if text_queries else 0)
         windows = self.schedule.windows(position.step, position.layer)
 
-        def attend_heads(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+        def attend_heads(inputs: Sequence[Tensor], heads: Heads) -> Tensor:
+            q, k, v, *gates = inputs
             if not heads:
                 return q
             plan = Plan(self.schedule.tiling, of_heads(windows, heads), text_queries=text_queries, text_keys=text_keys)
-            if mesh.ring.size == 1:
-                return self.kernel(q, k, v, plan)
-            fetch = partial(self.kv.remote_kv, position, heads)
-            return ring_attention(self.kernel, q, k, v, plan, mesh.ring, fetch, shared_mean=self.precision != "exact")
+            kernel = partial(self._attend_all_keys, position, heads)
+            if selection:
+                return selection.attend(kernel, q, k, v, plan, mesh.ring, *gates)
+            return kernel(q, k, v, plan)
 
         rounds = ulysses_rounds(mesh.ulysses.size, mesh.ring.size)
         assignment = assign_by_work(self.kv.work(position), mesh.ulysses.size, rounds)
-        out = ulysses(attend_heads, q, k, v, tokens.ulysses_sizes, mesh.ulysses, assignment)
+        out = ulysses(attend_heads, (q, k, v, *gates), tokens.ulysses_sizes, mesh.ulysses, assignment)
         out = standalone(out)
         return nn.functional.pad(out, (0, 0, 0, 0, tokens.padding, 0)) if tokens.padding else out
+
+    def _attend_all_keys(self, position: Position, heads: Heads, q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Tensor:
+        ring = self.mesh.ring
+        if ring.size == 1:
+            return self.kernel(q, k, v, plan)
+        fetch = partial(self.kv.remote_kv, position, heads)
+        return ring_attention(self.kernel, q, k, v, plan, ring, fetch, shared_mean=self.precision != "exact")
 
     def sum_state(self, position: Position, state: Tensor) -> Tensor:
         """Linear attention's state, summed over all ranks' tokens."""

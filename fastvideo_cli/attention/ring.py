@@ -116,7 +116,8 @@ def ring_attention(
     fetch: Callable[[LocalKV], Iterable[KVChunk]],
     shared_mean: bool,
 ) -> Tensor:
-    """q, k and v hold this ring rank's tiles, then the text. `plan` is that of the whole sequence."""
+    """q, k and v hold this ring rank's tiles, then the text. `plan` is that of the whole sequence, but any mask in it
+    has rows only for this rank's tiles."""
     local_tiles = ring_tiles(plan.tiling, ring.size)[ring.rank]
     video_length = q.shape[1] - plan.text_queries
     video_q = q[:, :video_length]
@@ -126,13 +127,16 @@ def ring_attention(
     local_plan = replace(plan, query_tiles=local_tiles, key_tiles=local_tiles, text_queries=0)
     out, lse = kernel(video_q, k, v, local_plan, return_lse=True, key_mean=key_mean)
     out = out.float()
+    if plan.mask:  # it may keep no local tile, and two log-sum-exps of -inf would merge to NaN
+        lse = lse.clamp(min=torch.finfo(lse.dtype).min)
+    chunk_mask = plan.mask and plan.mask.without_means()  # the local call has counted all skipped tiles
     for chunk in chunks:
         chunk_k, chunk_v = chunk.handle().chunk(2, dim=-1)  # waits even for an empty chunk, since this rank sent too
         if not chunk.tiles:
             continue
         heads = _heads_index(chunk.heads, q.device)
         windows = of_heads(plan.windows, chunk.heads)
-        chunk_plan = Plan(plan.tiling, windows, query_tiles=local_tiles, key_tiles=chunk.tiles)
+        chunk_plan = Plan(plan.tiling, windows, query_tiles=local_tiles, key_tiles=chunk.tiles, mask=chunk_mask)
         chunk_mean = None if key_mean is None else key_mean[:, :, heads]
         chunk_out, chunk_lse = kernel(
             video_q[:, :, heads], chunk_k, chunk_v, chunk_plan, return_lse=True, key_mean=chunk_mean
@@ -143,7 +147,7 @@ def ring_attention(
 
     # Text queries see every tile. So each ring rank attends to its own, and only the first to the text keys.
     text_keys = plan.text_keys if ring.rank == 0 else ()
-    text_plan = replace(plan, query_tiles=(), key_tiles=local_tiles, text_keys=text_keys)
+    text_plan = replace(plan, query_tiles=(), key_tiles=local_tiles, text_keys=text_keys, mask=None)
     text_out, text_lse = kernel(q[:, video_length:], k, v, text_plan, return_lse=True, key_mean=key_mean)
     text_out = _merge_across_ranks(text_out, text_lse, ring)
     return torch.cat([out.to(q.dtype), text_out.to(q.dtype)], dim=1)

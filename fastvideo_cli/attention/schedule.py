@@ -1,4 +1,4 @@
-"""Which windows each step and layer of one video uses."""
+"""Which windows, or how many chosen tiles, each step and layer of one video uses."""
 
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -7,6 +7,7 @@ from itertools import product
 from math import ceil, prod
 from statistics import fmean
 
+from fastvideo_cli.attention.select import Selection, selection_for
 from fastvideo_cli.attention.strategy import DENSE, Strategy, Windows
 from fastvideo_cli.parallel.heads import Work
 from fastvideo_cli.settings.schema import Acceleration
@@ -44,13 +45,19 @@ class Schedule:
         return (step - first_sparse_step) % INTERVAL == 0 or step in self.expert_starts
 
     def windows(self, step: int, layer: int) -> Windows:
-        if self.settings.attention == "dense" or step < self._first_sparse_step():
+        if self.settings.attention != "sta" or step < self._first_sparse_step():
             return (DENSE,) * self.heads
         if self.strategy:
             return self.strategy.windows(step, self.steps, layer)
         if isinstance(self.settings.window, tuple):
             return (self.settings.window,) * self.heads
         return self._latest_choice(step, layer)
+
+    def selection(self, step: int) -> Selection | None:
+        """For a step that chooses its tiles by content. Its windows are dense."""
+        if step < self._first_sparse_step():
+            return None
+        return selection_for(self.settings, self.tiling)
 
     def _first_sparse_step(self) -> int:
         return count_dense_steps(self.settings.dense_steps, self.steps)
@@ -82,10 +89,14 @@ class Schedule:
         return tuple(map(self.tiling.clip, self.windows(step, layer)))
 
     def density(self) -> float:
-        """The share of dense attention's query-key pairs, over the whole run."""
+        """The share of dense attention's query-key pairs, over the whole run. Where the content chooses, it is the
+        share of the tiles, which is the same unless they differ in size."""
         densities: list[float] = []
         for step, layer in product(range(self.steps), range(self.layers)):
-            densities += map(self.tiling.density, self.windows(step, layer))
+            if selection := self.selection(step):
+                densities += [selection.kept / self.tiling.count] * self.heads
+            else:
+                densities += map(self.tiling.density, self.windows(step, layer))
         return fmean(densities)
 
 
@@ -95,7 +106,7 @@ def _pairs(tiling: Tiling, windows: Windows) -> Work:
 
 
 def tiling_for(settings: Acceleration, grid: Triple) -> Tiling:
-    if settings.tile:
+    if settings.tile and settings.density != 1:
         return Tiling(grid, settings.tile)
     # Dense attention has no use for positions, so its tiles are runs of tokens in raster order.
     tokens = prod(grid)

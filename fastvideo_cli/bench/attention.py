@@ -8,11 +8,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fastvideo_cli.attention.select import Selection
+from fastvideo_cli.attention.select.means import pool
 from fastvideo_cli.bench.memory import run_with_peak_memory
 from fastvideo_cli.bench.peers import DENSE_PEERS, SPARSE_PEERS, Peer, Run
 from fastvideo_cli.parallel import devices
+from fastvideo_cli.parallel.mesh import Group
 from tile_attn.backends import BACKENDS, attend, check_plan, choose_backend
 from tile_attn.geometry import Tiling, Triple
+from tile_attn.mask_backends import choose_mask_backend
 from tile_attn.optional import summary
 from tile_attn.plan import Plan, tile_rows
 from tile_attn.quantise import PRECISIONS
@@ -50,6 +54,7 @@ def bench_attention(
     head_dim: int,
     dtype: torch.dtype,
     device: torch.device,
+    selection: Selection | None = None,
     *,
     backends: Sequence[str] = (),
     precisions: Sequence[str] = ("exact",),
@@ -64,9 +69,14 @@ def bench_attention(
     sparse = Plan(tiling, tuple(windows))
     dense = Plan(tiling, (tiling.tiles,) * len(windows))
     q, k, v = random_inputs(sparse, head_dim, dtype, device)
-    references = {plan: _reference(q, k, v, plan) for plan in {sparse, dense}}
-    contenders = _contenders(backends, precisions, device)
-    plans = {name: dense if name in DENSE_PEERS else sparse for name in contenders}
+    if selection:
+        means = pool(q, k, v, tiling, Group())
+        sparse = replace(sparse, mask=selection.choose(q, k, v, means, tiling, Group()))
+    uncorrected = replace(sparse, mask=sparse.mask and sparse.mask.without_means())
+    contenders = _contenders(backends, precisions, device, selection)
+    plans_of_peers = dict.fromkeys(DENSE_PEERS, dense) | dict.fromkeys(SPARSE_PEERS, uncorrected)
+    plans = {name: plans_of_peers.get(name, sparse) for name in contenders}
+    references = {plan: _reference(q, k, v, plan) for plan in set(plans.values())}
 
     rows: dict[str, Row] = {}
     runs: dict[str, Run] = {}
@@ -85,7 +95,7 @@ def bench_attention(
     fastest = _fastest_times(runs, repeats, device)
     baseline = next((fastest[name] for name in DENSE_PEERS if name in fastest), None)
     for name, seconds in fastest.items():
-        pairs = plans[name].pairs
+        pairs = _pairs(plans[name])
         flops = 4 * pairs * head_dim
         rows[name] = replace(rows[name], seconds=seconds, tflops=flops / seconds / 1e12)
         if baseline:
@@ -94,13 +104,23 @@ def bench_attention(
     return list(rows.values())
 
 
+def _pairs(plan: Plan) -> int:
+    """A mask's are counted, since it may favour small tiles or large ones."""
+    if plan.mask is None:
+        return plan.pairs
+    sizes = torch.tensor(plan.tiling.tile_tokens)
+    return int((sizes[plan.mask.tiles.cpu()].sum(-1) * sizes).sum())
+
+
 def _check_names(names: Sequence[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise ValueError(f"Cannot time {name!r}. Choose from: {', '.join(known)}.")
 
 
-def _contenders(chosen: Sequence[str], precisions: Sequence[str], device: torch.device) -> dict[str, Peer]:
+def _contenders(
+    chosen: Sequence[str], precisions: Sequence[str], device: torch.device, selection: Selection | None
+) -> dict[str, Peer]:
     baselines = ("dense-cudnn", "dense-sdpa") if device.type == "cuda" else ("dense-sdpa",)
     names = {*baselines, *chosen} if chosen else set(NAMES) - {"reference"}
     contenders = {name: peer for name, peer in (DENSE_PEERS | SPARSE_PEERS).items() if name in names}
@@ -108,6 +128,8 @@ def _contenders(chosen: Sequence[str], precisions: Sequence[str], device: torch.
     for precision in precisions:
         for backend in our_backends:
             prepare = partial(_prepare_ours, backend, precision)
+            if selection:
+                prepare = partial(_prepare_selection, selection, backend, precision)
             if precision == "exact":
                 contenders[backend] = prepare
             elif backend not in EXACT_ONLY:
@@ -119,6 +141,15 @@ def _prepare_ours(backend: str, precision: str, q: Tensor, k: Tensor, v: Tensor,
     choose_backend(backend, q.device, q.dtype, q.shape[-1], precision)  # raises if it cannot run here
     check_plan(backend, plan)
     return partial(attend, q, k, v, plan, backend, precision=precision)
+
+
+def _prepare_selection(
+    selection: Selection, backend: str, precision: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan
+) -> Run:
+    choose_mask_backend(backend, q.device, q.dtype, q.shape[-1], plan.tiling, precision)
+    kernel = partial(attend, backend=backend, precision=precision)
+    gate = torch.zeros_like(q) if selection.method == "vsa" else None  # it costs its time, and changes nothing
+    return partial(selection.attend, kernel, q, k, v, replace(plan, mask=None), Group(), gate)
 
 
 def _skip_reason(failure: Exception) -> str:
@@ -147,7 +178,8 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> _Reference:
     last_tile = len(rows_by_tile) - 1
     tiles = tuple(sorted({0, central_tile, last_tile}))
     queries = torch.tensor([row for tile in tiles for row in rows_by_tile[tile]], device=q.device)
-    output = attend(q[:, queries].float(), k, v, replace(plan, query_tiles=tiles), "reference")
+    mask = plan.mask and replace(plan.mask, tiles=plan.mask.tiles[:, :, list(tiles)])
+    output = attend(q[:, queries].float(), k, v, replace(plan, query_tiles=tiles, mask=mask), "reference")
     return _Reference(queries, output)
 
 

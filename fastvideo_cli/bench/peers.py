@@ -79,6 +79,8 @@ def flex_on_flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
 def st_attn_alone(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     """As its authors time it: without the copies that our `st-attn` backend makes for it."""
     choose_backend("st-attn", q.device, q.dtype, q.shape[-1])
+    if plan.mask:
+        raise ValueError("it takes no tile mask")
     check_plan("st-attn", plan)
     st_attn.check(plan)
     call = st_attn.prepared(q[0], k[0], v[0], plan, 0)
@@ -97,7 +99,10 @@ SPARSE_PEERS: dict[str, Peer] = {"flex": flex, "flex-flash": flex_on_flash, "st-
 def block_mask(plan: Plan, block: tuple[int, int], device: torch.device) -> BlockMask:
     """FlexAttention's mask, from the tiles: its own builder would evaluate every query-key pair."""
     tiling = plan.tiling
-    visible = torch.stack([tiling.seen(window) for window in plan.windows])  # [head, query tile, key tile]
+    if plan.mask:
+        visible = plan.mask.booleans(tiling)[0].cpu()  # [head, query tile, key tile]
+    else:
+        visible = torch.stack([tiling.seen(window) for window in plan.windows])
     tile_of_token = torch.repeat_interleave(torch.tensor(tiling.tile_tokens))
 
     # The padding up to whole blocks belongs to one more tile, which sees nothing and which nothing sees.

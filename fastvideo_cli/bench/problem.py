@@ -4,23 +4,26 @@ from typing import NamedTuple
 
 import torch
 
+from fastvideo_cli.attention.select import Selection, selection_for
 from fastvideo_cli.attention.strategy import Windows, read_strategy
 from fastvideo_cli.bench.step import typical_steps
+from fastvideo_cli.jobs.add_ons import Hardware
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.resolve import DEFAULT_TILE, resolve, resolve_layout, resolve_machine
+from fastvideo_cli.jobs.resolve import resolve, resolve_layout, resolve_machine
+from fastvideo_cli.jobs.resolve_attention import DEFAULT_TILE, TOPK_DEFAULTS, with_vsa_defaults
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.planning.weightless import blank_job, describe, with_layers
-from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.planning.weightless import blank_job, describe_run, with_layers
+from fastvideo_cli.settings.overrides import Overrides, fixed_window, merge
+from fastvideo_cli.settings.schema import Attention
 from fastvideo_cli.weights.quantized import check_linear_precision
 from tile_attn.geometry import Tiling, Triple
 
 DEFAULT_WINDOW = (3, 3, 3)
 DEFAULT_HEADS = 24
 DEFAULT_HEAD_DIM = 128
-SPARSITY_SETTINGS = ("attention", "window", "tile", "dense_steps", "mask_strategy_file_path")
 
 
 class AttentionProblem(NamedTuple):
@@ -31,9 +34,12 @@ class AttentionProblem(NamedTuple):
     head_dim: int
     dtype: torch.dtype
     device: torch.device
+    selection: Selection | None = None  # with one, the windows are dense
 
     @property
     def density(self) -> float:
+        if self.selection:
+            return self.selection.kept / self.tiling.count
         return sum(map(self.tiling.density, self.windows)) / len(self.windows)
 
 
@@ -43,22 +49,38 @@ def attention_problem(
     """Without a `grid`, the model and its video size give one."""
     overrides = resolve_machine({"model_path": ""} | overrides)
     devices.check_device(overrides["device"], local_ranks=1)
+    hardware = Hardware.here(overrides["device"])
     if grid is None:
-        family = describe(overrides["model_path"])
+        family, overrides = describe_run(overrides, hardware)
         if family.linear_attention:
             raise InputError(f"{family.name} has linear attention, which these backends do not serve.")
-        dense_overrides = {name: value for name, value in overrides.items() if name not in SPARSITY_SETTINGS}
-        grid = family.grid(resolve(dense_overrides, family))
+        grid = family.grid(resolve(merge(overrides, {"attention": "dense"}), family))
         heads = heads or family.heads
         head_dim = head_dim or family.head_dim
-    windows = _windows(overrides, heads)
+    elif "add_on" in overrides:
+        raise InputError(f"--config {overrides['add_on'].name} depends on the model, so give one in place of --grid.")
+    overrides = _with_defaults(fixed_window(overrides))
+    settings = Attention(**{name: value for name, value in overrides.items() if name in Attention.model_fields})
+    tiling = Tiling(grid, overrides["tile"])
+    dense_windows = (tiling.tiles,) * (heads or DEFAULT_HEADS)
     return AttentionProblem(
-        tiling=Tiling(grid, overrides.get("tile", DEFAULT_TILE)),
-        windows=windows,
+        tiling=tiling,
+        windows=_windows(overrides, heads) if settings.attention == "sta" else dense_windows,
         head_dim=head_dim or DEFAULT_HEAD_DIM,
         dtype=devices.DTYPES[overrides["dtype"]],
         device=devices.claim_device(overrides["device"]),
+        selection=selection_for(settings, tiling),
     )
+
+
+def _with_defaults(overrides: Overrides) -> Overrides:
+    """Unlike a run, this has sliding tiles in place of dense attention, which is timed anyway."""
+    kind = overrides.get("attention")
+    if kind == "vsa":
+        return with_vsa_defaults(overrides)
+    if kind == "topk":
+        return TOPK_DEFAULTS | overrides
+    return {"tile": DEFAULT_TILE} | overrides | {"attention": "sta"}
 
 
 def _windows(overrides: Overrides, heads: int | None) -> Windows:
@@ -76,7 +98,7 @@ def _windows(overrides: Overrides, heads: int | None) -> Windows:
 def step_problem(overrides: Overrides, layers: int | None, repeats: int) -> tuple[Family, Job]:
     overrides = resolve_machine(overrides)
     devices.check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
-    family = describe(overrides["model_path"])
+    family, overrides = describe_run(overrides, Hardware.here(overrides["device"]))
     job = blank_job(resolve_layout(overrides, family), family)
     check_linear_precision(job.settings.linear_precision, job.settings.device)
     if layers and layers > family.layers:

@@ -45,8 +45,8 @@ def _random_like(like: Tensor, device: torch.device) -> Tensor:
     return values * like[0].numel() ** -0.5 if like.ndim > 1 else 1 + 0.1 * values
 
 
-def _random_weights(family: Family, device: torch.device) -> WeightSpec:
-    return WeightSpec(family.config, made_up_weights(family, partial(_random_like, device=device)))
+def _random_weights(family: Family, device: torch.device, with_gates: bool = False) -> WeightSpec:
+    return made_up_weights(family, partial(_random_like, device=device), with_gates)
 
 
 @torch.no_grad()
@@ -73,7 +73,8 @@ def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[PipelineSampler,
     """Our pipeline on random weights, ready to run the job once."""
     settings, device = job.settings, mesh.device
     torch.manual_seed(0)
-    transformer = build_transformer(_random_weights(family, device), family, settings, mesh, device)
+    weights = _random_weights(family, device, with_gates=settings.attention == "vsa")
+    transformer = build_transformer(weights, family, settings, mesh, device)
     wrapper = accelerate(transformer, family, settings)
     pipe = weightless_pipeline(weightless_components(family, settings), wrapper, family, job, device)
     backend = backend_for(job, family, device)

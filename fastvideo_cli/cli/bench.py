@@ -10,7 +10,7 @@ import typer
 from fastvideo_cli.cli.console import print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.messages import EXIT_OK, InputError, gigabytes, times
-from fastvideo_cli.settings.overrides import Overrides, fixed_window, read_value
+from fastvideo_cli.settings.overrides import Overrides, read_value
 from fastvideo_cli.settings.sources import merge_configs
 
 if TYPE_CHECKING:
@@ -22,8 +22,8 @@ app = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_marku
 Repeats = Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs; the fastest counts.")]
 
 PROBLEM_FLAGS = ("model_path", "height", "width", "num_frames", "device", "dtype")
-MASK_FLAGS = ("window", "tile", "mask_strategy_file_path")
-ATTENTION_FLAGS = ("attention", *MASK_FLAGS, "attention_backend", "attention_precision")
+MASK_FLAGS = ("attention", "density", "tile_score", "vsa_sparsity", "window", "tile", "mask_strategy_file_path")
+ATTENTION_FLAGS = (*MASK_FLAGS, "attention_backend", "attention_precision")
 RANK_FLAGS = ("num_gpus", "sp_size", "ring_degree", "cfg_parallel", "guidance_scale", "shard_weights", "kv_exchange")
 SPEED_UP_FLAGS = ("weight_dtype", "linear_precision", "compile")
 
@@ -41,8 +41,11 @@ def attention(
     repeats: Repeats = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Time every attention backend beside its peers, on one mask. A strategy file gives its middle row."""
-    overrides = fixed_window(merge_configs(config or (), flags))
+    """Time every attention backend beside its peers, on one mask. A strategy file gives its middle row.
+
+    For topk and vsa, our backends' times include choosing the tiles, and the peers' do not.
+    """
+    overrides = merge_configs(config or (), flags)
     _check_grid_or_model(grid, overrides)
 
     from fastvideo_cli.bench.attention import bench_attention
@@ -65,6 +68,7 @@ def attention(
             "grid": tiling.grid,
             "tile": tiling.tile_size,
             "windows": [tiling.clip(window) for window in problem.windows],
+            "selection": asdict(problem.selection) if problem.selection else None,
             "head_dim": problem.head_dim,
             "density": problem.density,
             "rows": [asdict(row) for row in rows],
@@ -127,7 +131,7 @@ def step(
     as_json: AsJson = False,
 ) -> None:
     """Time a denoising step on random weights, past any dense steps, and say where the time goes."""
-    overrides = fixed_window(merge_configs(config or (), flags))
+    overrides = merge_configs(config or (), flags)
 
     from fastvideo_cli.bench.problem import step_problem
     from fastvideo_cli.cli.ranks import on_ranks

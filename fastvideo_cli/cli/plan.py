@@ -13,7 +13,7 @@ from fastvideo_cli.cli.console import plain, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.messages import InputError, flag, gigabytes, notice
-from fastvideo_cli.settings.overrides import LAYOUT, Overrides, fixed_window
+from fastvideo_cli.settings.overrides import LAYOUT, Overrides
 from fastvideo_cli.settings.schema import REPEATS, Settings, settings_with
 from fastvideo_cli.settings.sources import merge_configs
 
@@ -53,15 +53,15 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Predict a run's time and memory in every exact layout, without a GPU or weights."""
-    overrides = fixed_window(merge_configs(config or (), flags))
+    overrides = merge_configs(config or (), flags)
     if "model_path" not in overrides:
         raise InputError("There is no model. Give --config, like wan2.2-t2v-a14b, or --model-path.")
 
     from fastvideo_cli.planning.profile import load_profile
 
     profile = load_profile(gpu)
-    _notice_assumptions(overrides)
     planner = _load_planner(overrides, profile)
+    _notice_assumptions(planner.overrides)
     predictions = planner.predict_all()
     recommended = planner.recommend(predictions)
     command_line = None
@@ -91,10 +91,11 @@ def _load_planner(overrides: Overrides, profile: "Profile") -> "Planner":
     if "torch" not in sys.modules:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # the few real tensors are small, and threads only wait on them
     with importing("torch"):
-        from fastvideo_cli.planning.predict import Planner
-        from fastvideo_cli.planning.weightless import describe
+        from fastvideo_cli.planning.predict import Planner, hardware_of
+        from fastvideo_cli.planning.weightless import describe_run
 
-        return Planner(describe(overrides["model_path"]), profile, overrides)
+        family, overrides = describe_run(overrides, hardware_of(profile))
+        return Planner(family, profile, overrides)
 
 
 def _generate_command(configs: list[str], flags: Overrides, recommended: "Recommendation") -> list[str]:

@@ -21,7 +21,7 @@ def presets() -> None:
 
 
 def _exactness(preset: Overrides) -> str:
-    if preset.get("attention") == "sta":
+    if preset.get("attention") == "sta" or "add_on" in preset:
         return "approximate"
     is_whole_run = "preset_size" in preset  # and not an addition to other presets
     return "exact" if is_whole_run else ""

@@ -21,8 +21,8 @@ GELU_EXPONENT = -2 * sqrt(2 / pi) * log2(e)
 
 
 @torch.library.custom_op("fastvideo::attention", mutates_args=())
-def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return RunningAttention()(q, k, v)
+def _attention(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None) -> Tensor:
+    return RunningAttention()(q, k, v, gate)
 
 
 @torch.library.custom_op("fastvideo::sum_state", mutates_args=())
@@ -30,15 +30,15 @@ def _sum_state(state: Tensor) -> Tensor:
     return RunningAttention().sum_state(state).clone(memory_format=torch.contiguous_format)
 
 
-_attention.register_fake(lambda q, k, v: q.new_empty(q.shape))
+_attention.register_fake(lambda q, k, v, gate: q.new_empty(q.shape))
 _sum_state.register_fake(lambda state: state.new_empty(state.shape))
 
 
 class OpaqueAttention:
     """The `SelfAttention` of a compiled block."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return _attention(q, k, v)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
+        return _attention(q, k, v, gate)
 
     def sum_state(self, state: Tensor) -> Tensor:
         return _sum_state(state)

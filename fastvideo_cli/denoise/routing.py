@@ -17,9 +17,9 @@ class RunningAttention:
     """The `SelfAttention` that processors call. The generation knows the layer, so one serves all blocks."""
 
     @torch.compiler.disable
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
         generation = running_generation()
-        return generation.attention(generation.position, q, k, v)
+        return generation.attention(generation.position, q, k, v, gate)
 
     @torch.compiler.disable
     def sum_state(self, state: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def make_scheduler(
     kind, options = _named_scheduler(settings.scheduler) if settings.scheduler else (type(stock), {})
     if settings.timesteps:
         options |= UNSHIFTED
-        kind = _with_fixed_timesteps(kind, settings.timesteps)
+        kind = _with_fixed_timesteps(kind, settings.timesteps, family.noise_levels(settings))
     elif shift_key(family):
         options |= {"shift": settings.flow_shift, "flow_shift": settings.flow_shift}
     if "generator" in inspect.signature(kind.step).parameters:
@@ -55,13 +55,15 @@ def _named_scheduler(name: str) -> tuple[type[SchedulerMixin], dict[str, object]
     return FlowMatchEulerDiscreteScheduler, {"stochastic_sampling": name == "dmd"}
 
 
-def _with_fixed_timesteps(kind: type[SchedulerMixin], timesteps: tuple[float, ...]) -> type[SchedulerMixin]:
+def _with_fixed_timesteps(
+    kind: type[SchedulerMixin], timesteps: tuple[float, ...], sigmas: list[float]
+) -> type[SchedulerMixin]:
     """Most pipelines take no timesteps, and UniPC would round them down."""
 
     class FixedTimesteps(kind):  # type: ignore[valid-type, misc]
         @wraps(kind.set_timesteps)  # pipelines read the signature
         def set_timesteps(self, *_: object, device: torch.device, **__: object) -> None:
-            super().set_timesteps(sigmas=np.array(timesteps) / self.config.num_train_timesteps, device=device)
+            super().set_timesteps(sigmas=np.array(sigmas), device=device)
             self.timesteps = torch.tensor(timesteps).to(device)
 
     return FixedTimesteps

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from fastvideo_cli.attention.select.vsa import NO_GATES
 from fastvideo_cli.attention.strategy import to_ours
 from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.generation import Generation
@@ -26,7 +27,8 @@ from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.memory import check_stale_kv_fits, footprint
 from fastvideo_cli.jobs.model import Model
-from fastvideo_cli.messages import Cancelled, InputError
+from fastvideo_cli.messages import Cancelled, InputError, warn
+from fastvideo_cli.models.processors import GATE
 from fastvideo_cli.outputs.files import atomic, save_latents, write_bytes
 from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.outputs.record import Record, record_path, to_json
@@ -62,6 +64,7 @@ class Engine:
         stages = Stages(mesh.device)
         with stages("load"):
             weight_specs = model.weight_specs()
+            self.has_gates = any(spec.gates for spec in weight_specs.values())
             size = footprint(self.family, settings, model.files)
             self.offload = Offload.choose(settings, size, mesh, self._free_memory())
             self.components = load_components(model, weight_specs, mesh, self.offload)
@@ -96,6 +99,7 @@ class Engine:
             if finished:
                 return Result(video, record=None)
 
+            _warn_if_gates_mismatch(job.settings, self.has_gates)
             report(Started(job.id, job.settings.num_inference_steps))
             journal = Journal(workspace(video), job.key)
             generation = Generation.for_job(job, self.family, backend, self.mesh, free_memory, journal)
@@ -171,6 +175,16 @@ class Engine:
         """The least on any rank, so that all decide alike."""
         by_rank = self.mesh.replica.all_gather_object(devices.free_memory(self.mesh.device))
         return max(0, min(by_rank) - reserved)
+
+
+def _warn_if_gates_mismatch(settings: Settings, has_gates: bool) -> None:
+    if has_gates and settings.attention != "vsa":
+        warn(
+            f"--attention {settings.attention} does not use the checkpoint's gate weights ({GATE}). "
+            "It was trained with --attention vsa."
+        )
+    elif settings.attention == "vsa" and not has_gates:
+        warn(NO_GATES)
 
 
 def _save_extras(job: Job, generation: Generation, latents: Latents) -> None:

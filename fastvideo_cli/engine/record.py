@@ -65,7 +65,11 @@ def approximations(family: Family, settings: Settings, density: float, skipped: 
     """What makes this video differ from the exact one, in words."""
     steps = settings.num_inference_steps
     found = []
-    if density < 1:
+    if settings.attention == "vsa":
+        found.append(f"VSA, at density {density:.2f}")
+    elif settings.attention == "topk" and density < 1:
+        found.append(f"top-k tiles, at density {density:.2f}")
+    elif density < 1:
         budget = f" within an error of {settings.max_attention_error:g}" if settings.max_attention_error else ""
         found.append(f"sliding tiles{budget}, at density {density:.2f}")
     if settings.attention_precision != "exact":

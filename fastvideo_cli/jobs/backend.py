@@ -15,6 +15,8 @@ from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.parallel.heads import assign_in_order
 from fastvideo_cli.settings.schema import Acceleration, Settings
 from tile_attn.backends import WITHOUT_LSE, check_plan, choose_backend
+from tile_attn.geometry import Tiling
+from tile_attn.mask_backends import choose_mask_backend
 from tile_attn.plan import Plan
 from tile_attn.trials import DENSE_WORK, MIXED_WINDOWS, SPARSE_WORK, Work
 
@@ -32,6 +34,9 @@ def pick_backend(
         raise InputError(f"--attention-backend {name} returns no log-sum-exp, which --ring-degree needs.")
     work = work or (DENSE_WORK if settings.attention == "dense" else SPARSE_WORK)
     try:
+        if settings.attention in ("topk", "vsa") and settings.tile and settings.density != 1:
+            tiling = Tiling(work[0].tiling.grid, settings.tile)
+            return choose_mask_backend(name, device, dtype, family.head_dim, tiling, settings.attention_precision)
         return choose_backend(name, device, dtype, family.head_dim, settings.attention_precision, work)
     except ValueError as error:
         raise InputError(str(error)) from None

@@ -136,7 +136,7 @@ def prepare(overrides: Overrides, family: Family, weights: dict[str, str], dry: 
         warn(advice)
     _warn_of_changed_inputs(job.fingerprints, recorded=overrides.get("recorded_inputs", {}))
     _warn_of_unused_guidance(settings)
-    _warn_if_sta_is_dense(job, family)
+    _warn_if_dense_after_all(job, family)
     return job
 
 
@@ -187,12 +187,15 @@ def _warn_of_unused_guidance(settings: Settings) -> None:
         warn("--guidance-schedule has no effect, since --guidance-scale is not above 1.")
 
 
-def _warn_if_sta_is_dense(job: Job, family: Family) -> None:
+def _warn_if_dense_after_all(job: Job, family: Family) -> None:
     settings = job.settings
     steps = settings.num_inference_steps
-    if settings.attention == "sta" and count_dense_steps(settings.dense_steps, steps) >= steps:
+    if settings.attention != "dense" and count_dense_steps(settings.dense_steps, steps) >= steps:
         warn(f"--dense-steps covers all {steps} steps, so attention is dense throughout.")
     elif isinstance(settings.window, tuple):
         tiling = job.schedule(family).tiling
         if tiling.density(settings.window) == 1:
             warn(f"The window covers all {times(*tiling.tiles)} tiles, so attention is dense. Try a smaller --tile.")
+    elif settings.density and settings.density < 1 and job.schedule(family).selection(steps - 1) is None:
+        tiles = job.schedule(family).tiling.tiles
+        warn(f"--density keeps all {times(*tiles)} tiles, so attention is dense. Try a smaller --tile.")

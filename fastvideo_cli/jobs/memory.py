@@ -100,6 +100,9 @@ def _expert_bytes(name: str, family: Family, settings: Settings, files: Files) -
         file_size = path.stat().st_size
         if file_size < QUANTIZED_BYTES_PER_WEIGHT * quantizable:  # such a file is held as it is
             return file_size
+    if settings.attention == "vsa":  # its checkpoints have a gate in each block
+        gates = family.layers * (family.heads * family.head_dim) ** 2
+        total, quantizable = total + gates, quantizable + gates
     is_8_bit = settings.weight_dtype == "fp8" or settings.linear_precision != "exact"
     in_8_bits = quantizable if is_8_bit else 0
     return (total - in_8_bits) * DTYPES[settings.dtype].itemsize + in_8_bits

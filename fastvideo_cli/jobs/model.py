@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from fastvideo_cli.jobs.add_ons import Hardware, apply_add_on
 from fastvideo_cli.jobs.job import Job, prepare
 from fastvideo_cli.jobs.memory import most_replicas
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
@@ -19,6 +20,7 @@ from fastvideo_cli.settings.schema import LOAD, Settings, settings_with
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
 from fastvideo_cli.weights.fingerprints import fingerprint_files, fingerprint_model
+from fastvideo_cli.weights.gates import has_gates
 from fastvideo_cli.weights.quantized import check_linear_precision
 from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, expert_setting, file_sources, locate, read_weight_spec
 
@@ -34,6 +36,17 @@ def _locate_files(settings: Settings, fetch: bool) -> Files:
     return files
 
 
+def for_checkpoint(overrides: Overrides, checkpoint: Checkpoint, family: Family, hardware: Hardware) -> Overrides:
+    """Put what the checkpoint was trained for under `overrides`, and what suits it of an add-on preset over them."""
+    trained = {} if "recorded_inputs" in overrides else family.trained_settings
+    may_default_to_vsa = bool(trained) or "add_on" in overrides  # otherwise gates get only a notice
+    if may_default_to_vsa and has_gates(checkpoint, family, overrides.get("transformer_path")):
+        trained = trained | {"attention": "vsa"}
+    if trained:
+        overrides = merge(trained, overrides)
+    return apply_add_on(overrides, family, hardware, keeps_attention=bool(trained))
+
+
 @dataclass(frozen=True)
 class Model:
     checkpoint: Checkpoint
@@ -45,6 +58,7 @@ class Model:
     @classmethod
     def open(cls, checkpoint: Checkpoint, overrides: Overrides, videos: int = 1, dry: bool = False) -> "Model":
         family = detect(checkpoint.configs, checkpoint.source)
+        overrides = for_checkpoint(overrides, checkpoint, family, Hardware.here(overrides["device"]))
         settings = resolve(resolve_layout(overrides, family), family)
         check_linear_precision(settings.linear_precision, settings.device)
         files = _locate_files(settings, fetch=not dry)
@@ -85,7 +99,9 @@ class Model:
 
     def weight_specs(self) -> dict[str, WeightSpec]:
         experts = [name for name in EXPERTS if name in self.family.configs]
-        return {name: read_weight_spec(name, self.checkpoint, self.settings, self.files) for name in experts}
+        return {
+            name: read_weight_spec(name, self.checkpoint, self.family, self.settings, self.files) for name in experts
+        }
 
     def job(self, overrides: Overrides) -> Job:
         """One video: `overrides` merged over the settings that the model was opened with."""

@@ -2,17 +2,15 @@
 
 from math import sqrt
 
+from fastvideo_cli.jobs.resolve_attention import resolve_attention
 from fastvideo_cli.messages import InputError, flag, notice, times
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import choose_layout, count_ranks
 from fastvideo_cli.settings.corrections import correction
-from fastvideo_cli.settings.overrides import NOT_SETTINGS, SPARSE_ONLY, Overrides, uses_stale_kv
-from fastvideo_cli.settings.schema import Parallel, Settings
+from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides, uses_stale_kv
+from fastvideo_cli.settings.schema import Settings
 
-DEFAULT_TILE = (6, 8, 8)
-DEFAULT_DENSE_STEPS = "24%"
-DEFAULT_ATTENTION_ERROR = 0.05
 MAX_SIDE = 8192
 MAX_VIDEO_PIXELS = 1 << 34
 # These apply only to a family that has a default for them.
@@ -63,60 +61,6 @@ def resolve_layout(overrides: Overrides, family: Family) -> Overrides:
     if shard_weights and overrides.get("offload") == "block":
         raise InputError("--shard-weights cannot be combined with --offload block. Drop one of them.")
     return overrides | layout._asdict()
-
-
-def _resolve_kv_exchange(overrides: Overrides) -> Overrides:
-    if not uses_stale_kv(overrides):
-        if "warmup_steps" in overrides:
-            raise InputError("--warmup-steps would do nothing without --kv-exchange stale or frozen.")
-        return overrides
-    if overrides["ring_degree"] == 1:
-        raise InputError(
-            f"--kv-exchange {overrides['kv_exchange']} concerns a ring, and the model was loaded without one."
-        )
-    return {"warmup_steps": Parallel().warmup} | overrides
-
-
-def _check_linear_attention(overrides: Overrides, family: Family) -> None:
-    defaults = {"attention": "dense", "attention_backend": "auto", "attention_precision": "exact"}
-    for name, default in defaults.items():
-        if overrides.get(name, default) != default:
-            raise InputError(
-                f"{family.name} has linear attention, so sliding tiles, backends and 8 bits do not apply. "
-                f"Drop {flag(name)} {overrides[name]}, and any window."
-            )
-
-
-def _resolve_attention_precision(overrides: Overrides) -> Overrides:
-    if overrides.get("attention_backend") != "sage":
-        return overrides
-    precision = overrides.get("attention_precision", "int8")
-    if precision != "int8":
-        raise InputError(f"--attention-backend sage computes in int8. Drop --attention-precision {precision}.")
-    return {"attention_precision": "int8"} | overrides
-
-
-def _resolve_windows(overrides: Overrides) -> Overrides:
-    if overrides.get("attention", "dense") == "dense":
-        unused = [flag(name) for name in SPARSE_ONLY if name in overrides]
-        if unused:
-            raise InputError(f"{' and '.join(unused)} would do nothing with dense attention. Add --attention sta.")
-        return overrides
-    if "mask_strategy_file_path" in overrides:
-        return {"tile": DEFAULT_TILE} | overrides
-    if overrides.get("window", "auto") == "auto":
-        overrides = {"window": "auto", "max_attention_error": DEFAULT_ATTENTION_ERROR} | overrides
-    return {"tile": DEFAULT_TILE, "dense_steps": DEFAULT_DENSE_STEPS} | overrides
-
-
-def resolve_attention(overrides: Overrides, family: Family) -> Overrides:
-    overrides = _resolve_kv_exchange(overrides)
-    if overrides.get("cache_threshold") and family.layers < 2:
-        raise InputError("--cache-threshold skips the blocks after the first, and this model has only one.")
-    if family.linear_attention:
-        _check_linear_attention(overrides, family)
-    overrides = _resolve_attention_precision(overrides)
-    return _resolve_windows(overrides)
 
 
 def shift_key(family: Family) -> str | None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fastvideo_cli.models.decoding import Split, Tiles
 from fastvideo_cli.models.processors import SelfAttention
 from fastvideo_cli.models.sharding import ShardEdit, TextMask, TokenInput
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from tile_attn.geometry import Triple
 
@@ -39,12 +40,17 @@ class Family(ABC):
 
     name: ClassVar[str]
     pipelines: ClassVar[tuple[str, ...]]  # diffusers' class for text, then the one for an image
+    stored_as: ClassVar[
+        tuple[str, ...]
+    ] = ()  # classes that a checkpoint may name in their place, which diffusers lacks
+    trained_settings: ClassVar[Overrides] = {}  # the sampling that such a checkpoint needs, unless it is overruled
     # The transformer's lists of blocks in the order that they run, each with the config key of its length.
     block_lists: ClassVar[Mapping[str, str]] = {"transformer_blocks": "num_layers"}
     self_attention: ClassVar[str] = "attn1"  # a block's name for it
     cross_attention: ClassVar[str | None] = "attn2"
     joint_attention: ClassVar[bool] = False  # text takes part in self-attention, and a block returns (video, text)
     linear_attention: ClassVar[bool] = False
+    takes_vsa: ClassVar[bool] = False  # its processor hands on a block's gate
     guided_branches: ClassVar[Branches] = ((CONDITIONAL,), (UNCONDITIONAL,))
     schedulers: ClassVar[tuple[str, ...]] = ("unipc", "euler", "dmd")  # what may replace the checkpoint's own
     fp32_vae: ClassVar[bool] = False  # it is loaded so, whatever --dtype says
@@ -124,6 +130,10 @@ class Family(ABC):
     def arguments(self, pipe: DiffusionPipeline, settings: Settings) -> dict[str, object]:
         """The pipeline's arguments, but for embeddings and images. It may set the pipeline up too."""
         return settings.model_dump(include={"height", "width", "num_frames", "num_inference_steps", "guidance_scale"})
+
+    def noise_levels(self, settings: Settings) -> list[float]:
+        """The sigmas of `--timesteps`."""
+        return [timestep / self.scheduler.get("num_train_timesteps", 1000) for timestep in settings.timesteps or ()]
 
     def branches(self, settings: Settings) -> Branches:
         """The calls that the stock pipeline makes in a step."""

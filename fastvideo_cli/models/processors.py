@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from diffusers.models.attention_processor import Attention
 
 Rope = tuple[Tensor, Tensor]  # cosines and sines
+GATE = "to_gate_compress"  # the layer that weighs VSA's coarse branch
 
 
 class SelfAttention(Protocol):
     """What a processor calls. It knows the step, the layer, the ranks and the kernel."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None = None) -> Tensor:
         """All are `[B, S, heads, D]`: this rank's video tokens, then any text."""
 
     def sum_state(self, state: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Configs, Shapes
-from fastvideo_cli.models.processors import Rope, SelfAttention, apply_rope, project, split_heads
+from fastvideo_cli.models.processors import GATE, Rope, SelfAttention, apply_rope, project, split_heads
 from fastvideo_cli.models.sharding import OUTPUT, TokenInput
 from fastvideo_cli.models.wan_vae import FamilyWithWanVAE
 from fastvideo_cli.settings.schema import Settings
@@ -30,7 +30,8 @@ class WanProcessor:
     def __call__(self, attn: WanAttention, x: Tensor, _text: None, _mask: None, rope: Rope) -> Tensor:
         q, k, v = project(attn, x)
         q, k, v = split_heads(attn, attn.norm_q(q), attn.norm_k(k), v)
-        out = self.attention(apply_rope(q, *rope), apply_rope(k, *rope), v)
+        gates = split_heads(attn, getattr(attn, GATE)(x)) if hasattr(attn, GATE) else []
+        out = self.attention(apply_rope(q, *rope), apply_rope(k, *rope), v, *gates)
         return attn.to_out[0](out.flatten(2))
 
 
@@ -38,6 +39,7 @@ class Wan(FamilyWithWanVAE):
     name = "Wan"
     pipelines = ("WanPipeline", "WanImageToVideoPipeline")
     block_lists: ClassVar[Mapping[str, str]] = {"blocks": "num_layers"}
+    takes_vsa = True
 
     def __init__(self, configs: Configs) -> None:
         super().__init__(configs)

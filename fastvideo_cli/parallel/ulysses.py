@@ -10,26 +10,28 @@ from fastvideo_cli.parallel.exchange import Handle, all_to_all_4D
 from fastvideo_cli.parallel.heads import HeadAssignment, Heads
 from fastvideo_cli.parallel.mesh import Group
 
-# Attention over whole sequences of the given heads: q, k, v, heads -> output.
-Attend = Callable[[Tensor, Tensor, Tensor, Heads], Tensor]
+# Attention over whole sequences of the given heads: inputs, heads -> output.
+Attend = Callable[[Sequence[Tensor], Heads], Tensor]
 TOKENS, HEADS = 1, 2  # dims of [B, S, H, D]
 
 
 def ulysses(
-    attend: Attend, q: Tensor, k: Tensor, v: Tensor, tokens: Sequence[int], group: Group, assignment: HeadAssignment
+    attend: Attend, inputs: Sequence[Tensor], tokens: Sequence[int], group: Group, assignment: HeadAssignment
 ) -> Tensor:
-    """q, k and v are `[B, S, H, D]`: this rank's `tokens[rank]` video tokens, then text that every rank has.
+    """The inputs are q, k, v and any gate, each `[B, S, H, D]`: this rank's `tokens[rank]` video tokens, then text
+    that every rank has.
 
     The heads are sent in the assignment's rounds, so that one round is in flight while another is computed.
     """
+    _, length, heads, _ = inputs[0].shape
     if group.size == 1:
-        return attend(q, k, v, tuple(range(q.shape[HEADS])))
+        return attend(inputs, tuple(range(heads)))
     video_length = tokens[group.rank]
-    text_length = q.shape[TOKENS] - video_length
+    text_length = length - video_length
     tokens_with_text = [count + text_length for count in tokens]
 
     heads_per_round = [sum(head_counts) for head_counts in assignment.counts]
-    qkv_by_round = _pack(q, k, v, assignment).split(heads_per_round, HEADS)
+    qkv_by_round = _pack(inputs, assignment).split(heads_per_round, HEADS)
     inputs_in_flight = [
         _scatter_heads(qkv[:, :video_length], head_counts, tokens, group)
         for qkv, head_counts in zip(qkv_by_round, assignment.counts)
@@ -41,8 +43,7 @@ def ulysses(
         if text_length:
             text = qkv[:, video_length:].split(head_counts, HEADS)[group.rank]
             sequence = torch.cat([sequence, text], TOKENS)
-        q, k, v = sequence.chunk(3, dim=-1)
-        out = attend(q, k, v, heads_by_rank[group.rank])
+        out = attend(sequence.chunk(len(inputs), dim=-1), heads_by_rank[group.rank])
         if text_length:
             out = _text_after_each_shard(out, tokens, text_length)
         outputs_in_flight.append(_scatter_tokens(out, head_counts, tokens_with_text, group))
@@ -72,14 +73,14 @@ def _text_after_each_shard(out: Tensor, tokens: Sequence[int], text_length: int)
     return torch.cat(parts, TOKENS)
 
 
-def _pack(q: Tensor, k: Tensor, v: Tensor, assignment: HeadAssignment) -> Tensor:
-    """`[B, S, H, 3 D]`, with the heads in the order that they are sent.
+def _pack(inputs: Sequence[Tensor], assignment: HeadAssignment) -> Tensor:
+    """`[B, S, H, inputs × D]`, with the heads in the order that they are sent.
 
     It is one copy, made from views. An index would have to be uploaded for each new assignment.
     """
     if assignment.in_order:
-        return torch.cat([q, k, v], dim=-1)
-    qkv_by_head = list(zip(q.unbind(HEADS), k.unbind(HEADS), v.unbind(HEADS)))
+        return torch.cat(list(inputs), dim=-1)
+    qkv_by_head = list(zip(*(x.unbind(HEADS) for x in inputs)))
     parts: list[Tensor] = []
     for head in assignment.order:
         parts += qkv_by_head[head]

@@ -28,7 +28,7 @@ from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
 from fastvideo_cli.planning.weightless import blank_embeddings, made_up_weights, weightless_pipeline
-from fastvideo_cli.weights.build import WeightSpec, build_transformer
+from fastvideo_cli.weights.build import build_transformer
 
 MOST_ROWS = 8  # of a strategy's distinct rows of windows; more are sampled
 
@@ -38,6 +38,7 @@ class Kind(NamedTuple):
 
     windows: Windows
     stale_kv: bool
+    selects_tiles: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ def _count_kinds(job: Job, family: Family) -> list[Counter[Kind]]:
     for step in range(schedule.steps):
         stale_kv = settings.kv_exchange != "fresh" and step >= settings.warmup
         for layer in range(family.layers):
-            kinds[step, layer] = Kind(clip_all(schedule.windows(step, layer)), stale_kv)
+            kinds[step, layer] = Kind(
+                clip_all(schedule.windows(step, layer)), stale_kv, schedule.selection(step) is not None
+            )
     if len(set(kinds.values())) > MOST_ROWS:
         kinds |= _sampled_sparse_kinds(kinds, schedule)
 
@@ -120,7 +123,7 @@ def _job_of_kind(job: Job, kind: Kind, layers: int) -> Job:
         "timesteps": None,
         "scheduler": None,
         "flow_shift": 1.0,
-        "dense_steps": 0,
+        "dense_steps": 0 if kind.selects_tiles or job.settings.attention == "sta" else "100%",
         "warmup_steps": 1,
     }
     if kind.stale_kv:
@@ -141,7 +144,7 @@ class ShortModel:
         self.mesh = mesh
         self.tracer = tracer
         settings = job.settings.model_copy(update={"compile": False, "shard_weights": False})
-        spec = WeightSpec(self.family.config, made_up_weights(self.family, lambda x: x))
+        spec = made_up_weights(self.family, lambda x: x, with_gates=settings.attention == "vsa")
         self.transformer = build_transformer(spec, self.family, settings, mesh, META)
         self.wrapper = accelerate(self.transformer, self.family, settings)
         self.blocks = self.family.blocks(self.transformer)

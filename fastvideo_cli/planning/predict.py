@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from fastvideo_cli.denoise.offload import choose_offload
+from fastvideo_cli.jobs.add_ons import Hardware
 from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, notice
@@ -43,6 +44,12 @@ class Prediction:
 class Recommendation:
     changes: Overrides  # what it takes to fit; empty if the settings fit as they are
     prediction: Prediction
+
+
+def hardware_of(profile: Profile) -> Hardware:
+    """A profile gives no compute capability, so its rates stand for one."""
+    has_fp8 = profile.rates.of("fp8") > profile.rates.of("bf16")
+    return Hardware(is_gpu=not profile.cpu, has_fp8=has_fp8, has_bf16_and_int8=profile.rates.bf16 is not None)
 
 
 class Planner:

@@ -152,14 +152,19 @@ class Tracer(TorchDispatchMode):
         """Stands in for `tile_attn`'s `attend`."""
         # The 8-bit copies stay alive until the output is allocated, as they do in the kernel.
         to_quantise = {"int8": (q, k), "fp8": (q, k, v)}.get(precision, ())
-        quantised = [torch.empty_like(x, dtype=torch.int8) for x in to_quantise]
-        for x in quantised:  # one pass for the scales, and one to round
+        copies = [torch.empty_like(x, dtype=torch.int8) for x in to_quantise]
+        for x in copies:  # one pass for the scales, and one to round
             self.spend("attention", x.numel() * (2 * q.itemsize + 1))
 
         batch, _tokens, _heads, head_dim = q.shape
         flops = 4 * batch * plan.pairs * head_dim
         self.spend("attention", _attention_bytes(q, k), flops, self._attention_rate(q, plan, precision))
-        if self.profile.cpu:  # the portable kernel's copies take memory, and its efficiency covers their time
+        if plan.mask and plan.mask.means:  # the correction reads q, and reads and writes the output
+            correction_flops = 4 * q.numel() * plan.tiling.count
+            self.spend("attention", 3 * q.nbytes, correction_flops, self._attention_rate(q, plan, "exact"))
+        if self.profile.cpu and plan.mask:  # the portable kernel holds q, k and v with the heads outermost
+            copies += [torch.empty_like(x) for x in (q, k, v)]
+        elif self.profile.cpu:  # the portable kernel's copies take memory, and its efficiency covers their time
             with self._counting_only_memory():
                 attend(q, k, v, plan, "sdpa", return_lse=return_lse)
 

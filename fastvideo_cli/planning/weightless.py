@@ -14,17 +14,20 @@ from fastvideo_cli.denoise.cfg_parallel import NEGATIVE
 from fastvideo_cli.denoise.wrapper import Wrapper
 from fastvideo_cli.engine.components import Components, new_pipeline
 from fastvideo_cli.engine.image_encoders import encoder_output
+from fastvideo_cli.jobs.add_ons import Hardware
 from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
 from fastvideo_cli.jobs.job import Job, with_strategy
+from fastvideo_cli.jobs.model import for_checkpoint
 from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel.devices import DTYPES
-from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.overrides import Overrides, fixed_window
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.build import empty_model
+from fastvideo_cli.weights.build import WeightSpec, empty_model
 from fastvideo_cli.weights.files import Weights, component_class
+from fastvideo_cli.weights.gates import add_gates, possible_gates
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -34,6 +37,14 @@ def describe(source: str) -> Family:
     """A preset's model needs no network; any other needs only its config files."""
     checkpoint = shipped_checkpoint(source) or open_checkpoint(source)
     return detect(checkpoint.configs, source)
+
+
+def describe_run(overrides: Overrides, hardware: Hardware) -> tuple[Family, Overrides]:
+    """The model, and the settings with which it would run, but for `--window auto`."""
+    source = overrides["model_path"]
+    checkpoint = shipped_checkpoint(source) or open_checkpoint(source)
+    family = detect(checkpoint.configs, source)
+    return family, fixed_window(for_checkpoint(overrides, checkpoint, family, hardware))
 
 
 def with_layers(family: Family, layers: int) -> Family:
@@ -62,10 +73,13 @@ class MadeUp(dict[str, Tensor]):
         return self.make(super().__getitem__(name))
 
 
-def made_up_weights(family: Family, make: Callable[[Tensor], Tensor]) -> Weights:
-    tensors = MadeUp(empty_model(family.config).state_dict())
+def made_up_weights(family: Family, make: Callable[[Tensor], Tensor], with_gates: bool = False) -> WeightSpec:
+    model = empty_model(family.config)
+    gates = possible_gates(family) if with_gates else []
+    add_gates(model, family, gates)
+    tensors = MadeUp(model.state_dict())
     tensors.make = make
-    return Weights("made-up weights", lambda: tensors)
+    return WeightSpec(family.config, Weights("made-up weights", lambda: tensors), gates=gates)
 
 
 def blank_embeddings(family: Family, settings: Settings, device: torch.device) -> dict[str, Tensor]:

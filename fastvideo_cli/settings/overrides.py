@@ -3,7 +3,8 @@
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
+from operator import eq
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -21,9 +22,32 @@ NOT_SETTINGS = (
     "recorded_inputs",  # the fingerprints in a record that is used as a config
     "gpu_dtypes",  # from the model's entry in configs/models.yaml
     "former_defaults",  # likewise
+    "add_on",  # an `AddOn`
 )
-SPARSE_ONLY = ("window", "tile", "dense_steps", "mask_strategy_file_path", "max_attention_error", "save_strategy")
+IMPLY_STA = ("window", "mask_strategy_file_path", "max_attention_error")
+STA_ONLY = (*IMPLY_STA, "save_strategy")
+TOPK_ONLY = ("density", "tile_score")
+VSA_ONLY = ("vsa_sparsity",)
+SPARSE_ONLY = (*STA_ONLY, *TOPK_ONLY, *VSA_ONLY, "tile", "dense_steps")
+IMPLIED_ATTENTION = dict.fromkeys(IMPLY_STA, "sta") | dict.fromkeys(TOPK_ONLY, "topk") | dict.fromkeys(VSA_ONLY, "vsa")
+# For each kind of attention, the settings that belong to the other kinds.
+NOT_FOR_ATTENTION = {
+    "dense": SPARSE_ONLY,
+    "sta": TOPK_ONLY + VSA_ONLY,
+    "topk": STA_ONLY + VSA_ONLY,
+    "vsa": STA_ONLY + TOPK_ONLY,
+}
 LAYOUT = ("num_gpus", "sp_size", "ring_degree", "cfg_parallel", "dp_size")
+
+
+class AddOn(NamedTuple):
+    """A preset whose settings wait until the model and the device are known. Later sources overrule them as usual."""
+
+    name: str
+    settings: Overrides
+
+    def without(self, names: set[str]) -> "AddOn":
+        return AddOn(self.name, {name: value for name, value in self.settings.items() if name not in names})
 
 
 class Rule(NamedTuple):
@@ -35,7 +59,8 @@ class Rule(NamedTuple):
 
 
 RULES = (
-    Rule("attention", SPARSE_ONLY, lambda value: value == "dense"),
+    *(Rule("attention", others, partial(eq, kind)) for kind, others in NOT_FOR_ATTENTION.items()),
+    *(Rule(name, NOT_FOR_ATTENTION[kind]) for name, kind in IMPLIED_ATTENTION.items()),
     Rule("kv_exchange", ("warmup_steps",), lambda value: value == "fresh"),
     Rule("window", ("mask_strategy_file_path",)),
     Rule("window", ("max_attention_error",), lambda value: value != "auto"),
@@ -53,7 +78,6 @@ SUPERSEDES = {
     "jobs": ("prompt_txt",),
 }
 GUIDED_ONLY = ("negative_prompt", "guidance_scale_2", "guidance_schedule", "cfg_parallel")
-IMPLY_STA = ("window", "mask_strategy_file_path", "max_attention_error")
 
 
 def without_none(values: Mapping[str, Any]) -> Overrides:
@@ -146,6 +170,11 @@ def _active_rules(overrides: Overrides) -> list[Rule]:
     return [rule for rule in RULES if overrides.get(rule.name) is not None and rule.when(overrides[rule.name])]
 
 
+def _with_implied_attention(overrides: Overrides) -> Overrides:
+    kinds = [kind for name, kind in IMPLIED_ATTENTION.items() if overrides.get(name) is not None]
+    return overrides | {"attention": kinds[0]} if kinds else overrides
+
+
 def _superseded(overrides: Overrides, guidance_is_off: bool) -> set[str]:
     """The settings that `overrides` replaces, resets or makes meaningless in earlier sources."""
     names = set(overrides)
@@ -153,6 +182,8 @@ def _superseded(overrides: Overrides, guidance_is_off: bool) -> set[str]:
         names.update(rule.excludes)
     for name in without_none(overrides):
         names.update(SUPERSEDES.get(name, ()))
+    if overrides.get("attention") == "vsa":  # which has its own
+        names.update(("tile", "dense_steps"))
     if guidance_is_off and overrides.get("guidance_scale") is not None:
         names.update(GUIDED_ONLY)
     return names
@@ -198,14 +229,14 @@ def _turns_guidance_off(sources: Sequence[Overrides]) -> bool:
 def merge(*sources: Overrides) -> Overrides:
     merged: Overrides = {}
     guidance_is_off = _turns_guidance_off(sources)
-    for overrides in _without_overruled_timesteps(sources):
+    for overrides in map(_with_implied_attention, _without_overruled_timesteps(sources)):
         values = without_none(overrides)
         dropped = _superseded(overrides, guidance_is_off)
         dropped |= _outdated_layout(merged, values, drops_cfg_parallel="cfg_parallel" in dropped)
         kept = {name: value for name, value in merged.items() if name not in dropped}
+        if "add_on" in kept:
+            kept["add_on"] = kept["add_on"].without(dropped)
         merged = kept | values
-        if any(name in values for name in IMPLY_STA):
-            merged["attention"] = "sta"
     return merged
 
 

@@ -87,4 +87,5 @@ def recognise(folder: Path, known: Mapping[str, KnownModel]) -> Recognition:
         _, _, model_name = hub_id.partition("/")
         if folder.name.lower() == model_name:
             return Recognition(model)
-    return _by_configs(folder, shape_configs, list(candidates.values()))
+    distinct = [model for model in candidates.values() if not model.get("by_name_only")]
+    return _by_configs(folder, shape_configs, distinct)

@@ -103,8 +103,17 @@ class Sampling(SettingsGroup):
 
 
 class Attention(SettingsGroup):
-    attention: Annotated[Literal["dense", "sta"], Choice] = setting(
-        "dense", "dense|sta", "Exact attention, or sliding tiles (approximate)."
+    attention: Annotated[Literal["dense", "sta", "topk", "vsa"], Choice] = setting(
+        "dense", "dense|sta|topk|vsa", "Exact; sliding tiles; the tiles that matter most; or FastWan's trained kind."
+    )
+    density: Number | None = setting(
+        None, "D", "The share of key tiles that a sparse step keeps. Implies topk. Default: 0.2.", gt=0, le=1
+    )
+    tile_score: Annotated[Literal["mean", "error"], Choice] | None = setting(
+        None, "mean|error", "topk ranks tiles by their mean score (default) or their estimated error. Implies topk."
+    )
+    vsa_sparsity: Number | None = setting(
+        None, "X", "The share of key tiles that VSA skips. Implies vsa. Default: 0.8.", ge=0, le=1
     )
     window: Window | None = setting(
         None, "T,H,W|auto", "Tiles that each query sees. Implies sta, whose default is auto."

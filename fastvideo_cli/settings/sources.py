@@ -14,13 +14,14 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.documents import Pairs, read_tree
 from fastvideo_cli.settings.foreign import translate
-from fastvideo_cli.settings.overrides import Overrides, merge, read_overrides
+from fastvideo_cli.settings.overrides import AddOn, Overrides, merge, read_overrides
 from fastvideo_cli.settings.recognise import KnownModel, recognise
 from fastvideo_cli.settings.schema import Settings, incidental
 
 CONFIGS = Path(str(files("fastvideo_cli.configs")))
 RECORD_VERSION = 1
 NO_PRESET = "none"  # as a config, it keeps the model from getting its own preset
+ADD_ONS = ("fast", "fastest")  # presets that resolve by model and device
 
 
 def preset_files() -> dict[str, Path]:
@@ -92,6 +93,8 @@ def read_source(name: str | os.PathLike) -> Overrides:
     """One `--config`: a preset's name, or the path of a config or a record."""
     presets = preset_files()
     preset_file = presets.get(str(name).lower().replace("_", "-"))
+    if preset_file and preset_file.stem in ADD_ONS:
+        return {"add_on": AddOn(preset_file.stem, read_config(preset_file))}
     if preset_file:
         preset = _read_preset(preset_file)
         model = known_models().get(preset.get("model_path", "").lower())
@@ -118,7 +121,8 @@ def _merge_over_model_preset(sources: list[Overrides]) -> Overrides:
             options = " or ".join(f"--config {name}" for name in likely_presets)
             notice(f"{model_path} gets no preset, but has the shapes of a model with one. To use that, add {options}.")
     merged = merge(_model_preset(model), *sources)
-    if model and (is_folder or model.get("new_preset")) and merged != without_preset:
+    ran_without_preset = model and not model.get("was_refused") and (is_folder or model.get("new_preset"))
+    if model and ran_without_preset and merged != without_preset:
         notice(
             f"{model_path} now gets the preset {model['preset']}. For the earlier result, from the checkpoint's own "
             f"defaults, add --config {NO_PRESET}."

@@ -13,6 +13,7 @@ from fastvideo_cli.parallel.devices import DTYPES, return_freed_host_memory
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.files import Weights, component_class
+from fastvideo_cli.weights.gates import add_gates, move_gate_to_attention
 from fastvideo_cli.weights.lora import LoraDelta
 from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight, to_fp8
 from fastvideo_cli.weights.products import FORMATS
@@ -32,6 +33,7 @@ class WeightSpec:
     config: Mapping[str, Any]
     weights: Weights
     lora_deltas: Mapping[str, list[LoraDelta]] = field(default_factory=dict)  # by the name of the model's tensor
+    gates: Sequence[str] = ()  # the names of the tensors of VSA's gates
 
 
 def empty_model(config: Mapping[str, Any]) -> "ModelMixin":
@@ -167,6 +169,7 @@ def _move_buffers(model: nn.Module, device: torch.device) -> None:
 
 def _fuse_and_quantize(block: nn.Module, family: Family, settings: Settings) -> None:
     fuse_projections(getattr(block, family.self_attention))
+    move_gate_to_attention(block, family)
     if settings.linear_precision != "exact":
         _quantize_linears(block, FORMATS[settings.linear_precision])
     if settings.weight_dtype == "fp8":
@@ -183,6 +186,7 @@ def build_transformer(
 ) -> "ModelMixin":
     """The weights are kept on `storage_device`: the rank's device, or the CPU, to which `store` moves each block."""
     model = empty_model(spec.config)
+    add_gates(model, family, spec.gates)
     dtype = DTYPES[settings.dtype]
     names = list(model.state_dict())
     outside_blocks = [name for name in names if name.split(".")[0] not in family.block_lists]

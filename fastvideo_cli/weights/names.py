@@ -1,7 +1,7 @@
 """Tensor names as a model's authors, ComfyUI and the trainers write them, turned into diffusers' names."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from itertools import product
 
@@ -20,9 +20,14 @@ class NameConverter:
         from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self._by_underscored_name = {name.replace(".", "_"): name for name in self.shapes}
+        self.keep_only(self.shapes)
         loader = SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__, {})
         self._to_diffusers: Callable[[dict[str, Tensor]], dict[str, Tensor]] = loader.get("checkpoint_mapping_fn", dict)
+
+    def keep_only(self, names: Container[str]) -> None:
+        """Forget the model's other tensors."""
+        self.shapes = {name: shape for name, shape in self.shapes.items() if name in names}
+        self._by_underscored_name = {name.replace(".", "_"): name for name in self.shapes}
 
     def convert(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """The model's tensors that this one supplies: none, one, or several if it is fused, like a qkv weight."""

@@ -2,16 +2,19 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Container
 from pathlib import Path
 
 import torch
 
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
+from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
 from fastvideo_cli.weights.files import Weights, folder_weights
+from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
 from fastvideo_cli.weights.hub import fetch_file
 from fastvideo_cli.weights.lora import LoraDelta, read_lora
 from fastvideo_cli.weights.names import NameConverter
@@ -27,6 +30,7 @@ HUB_FILE = re.compile(
     r"(?:\?.*)?"
 )
 MAX_KEYS_SHOWN = 8
+NEVER_USED = "attn2.norm_added_q"  # left in Wan's image models by an earlier diffusers
 Files = dict[str, list[Path]]  # by setting
 
 
@@ -67,14 +71,22 @@ def expert_setting(setting: str, expert: str) -> str:
     return setting + expert.removeprefix("transformer")
 
 
-def read_weight_spec(expert: str, checkpoint: Checkpoint, settings: Settings, files: Files) -> WeightSpec:
+def read_weight_spec(
+    expert: str, checkpoint: Checkpoint, family: Family, settings: Settings, files: Files
+) -> WeightSpec:
     assert checkpoint.folder
     config = checkpoint.configs[expert]
-    converter = NameConverter(empty_model(config))
+    model = empty_model(config)
+    own_names = set(model.state_dict())
+    add_gates(model, family, possible_gates(family))
+    converter = NameConverter(model)
     replacements = files.get(expert_setting("transformer_path", expert))
     single_file = replacements[0] if replacements else None
     weights = file_weights(single_file, converter) if single_file else folder_weights(checkpoint.folder / expert)
+    gates = stored_gates(family, weights.open())
+    converter.keep_only({*own_names, *gates})
     check_shapes(converter.shapes, weights)
+    _announce_unused(weights, converter.shapes)
     _check_sharding(settings, single_file)
     _check_compiling(settings, weights)
 
@@ -84,7 +96,13 @@ def read_weight_spec(expert: str, checkpoint: Checkpoint, settings: Settings, fi
     lora_deltas = _read_loras(loras, converter, expert)
     if "transformer_2" in checkpoint.configs and ("lora_path" in files or "lora_path_2" in files):
         _announce_loras(loras, expert)
-    return WeightSpec(config, weights, lora_deltas)
+    return WeightSpec(config, weights, lora_deltas, gates)
+
+
+def _announce_unused(weights: Weights, used: Container[str]) -> None:
+    unused = [name for name in weights.open() if name not in used and NEVER_USED not in name]
+    if unused:
+        notice(f"Not used, of {weights.source}: {len(unused)} tensor(s) that fit nothing: {_summarise_keys(unused)}.")
 
 
 def _check_sharding(settings: Settings, single_file: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""PSNR against dense attention, by the work saved, for fixed windows, `auto`, the step cache and 8-bit attention.
+"""PSNR against dense attention, by the work saved, for each approximation and for the add-on presets.
 
     python scripts/benchmarks/quality.py --plot docs/quality.svg
     python scripts/benchmarks/quality.py --config wan2.1-t2v-1.3b --prompts prompts.txt --windows 3,3,3 3,5,5
@@ -21,13 +21,17 @@ from fastvideo_cli.attention.path import Attend
 from fastvideo_cli.attention.window_errors import candidates
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.engine.record import Stages, skipped_steps
+from fastvideo_cli.jobs.add_ons import GPU_ONLY
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.parallel import devices
+from fastvideo_cli.settings.sources import ADD_ONS, read_source
 from tile_attn.backends import attend
 
 DEMO_PROMPTS = [
     f"{scene} drifting {way}" for scene, way in product(("clouds", "lava", "waves", "aurora"), ("left", "up", "down"))
 ]
+DENSITIES = (0.125, 0.25, 0.325)
+STYLES = {"fixed window": "x", "8-bit attention": "s", "VSA, untrained": "^", "add-on preset": "k*"}
 Point = tuple[str, str, float, float]  # method, setting, share of the work that is left, PSNR
 
 
@@ -55,13 +59,19 @@ def psnr(videos: list[torch.Tensor], exact: list[torch.Tensor]) -> float:
     return fmean(10 * torch.log10(255**2 / error.clamp(min=1e-3)).item() for error in errors)
 
 
+def attention_of(add_on: str) -> dict[str, Any]:
+    """What it adds on any device."""
+    settings = read_source(add_on)["add_on"].settings
+    return {name: value for name, value in settings.items() if name not in GPU_ONLY}
+
+
 def plot(points: list[Point], path: str) -> None:
     import matplotlib.pyplot as plt
 
     figure, axes = plt.subplots(figsize=(7, 4.2), layout="constrained")
     for method in dict.fromkeys(point[0] for point in points):
         own = [point for point in points if point[0] == method]
-        style = "x" if method == "fixed window" else "s" if method == "8-bit attention" else "o-"
+        style = STYLES.get(method, "o-")
         axes.plot([100 * (1 - work) for *_, work, _ in own], [psnr for *_, psnr in own], style, label=method)
         for _, label, work, psnr in own:
             axes.annotate(label, (100 * (1 - work), psnr), (4, 3), textcoords="offset points", fontsize=7)
@@ -76,7 +86,8 @@ def main() -> None:
     parser.add_argument("--config", action="append")
     parser.add_argument("--prompts", help="a file with one per line")
     parser.add_argument("--windows", nargs="*", help="default: every window of the grid")
-    parser.add_argument("--plot", help="needs matplotlib")
+    parser.add_argument("--plot", help="an SVG or PNG file")
+    parser.add_argument("--methods", nargs="*", help="only these, by their names in the plot")
     options = parser.parse_args()
     generator = VideoGenerator.from_pretrained(config=options.config or "demo")
     prompts = Path(options.prompts).read_text().splitlines() if options.prompts else DEMO_PROMPTS
@@ -87,10 +98,15 @@ def main() -> None:
     dense = {"attention": "dense"}
     trials: list[tuple[str, str, dict[str, Any]]] = [
         *(("auto", f"E={e}", {"max_attention_error": e}) for e in (0.02, 0.05, 0.1)),
+        *(("topk", str(d), {"density": d}) for d in DENSITIES),
+        *(("topk by error", str(d), {"density": d, "tile_score": "error"}) for d in DENSITIES),
+        *(("add-on preset", name, attention_of(name)) for name in ADD_ONS),
+        ("VSA, untrained", "0.5", {"vsa_sparsity": 0.5}),
         *(("fixed window", ",".join(map(str, w)), {"window": w}) for w in windows),
         *(("step cache", str(x), dense | {"cache_threshold": x}) for x in (0.1, 0.2)),
         *(("8-bit attention", p, dense | {"attention_precision": p}) for p in ("int8", "fp8")),
     ]
+    trials = [trial for trial in trials if not options.methods or trial[0] in options.methods]
     videos = [{"prompt": prompt, "seed": 100 + number} for number, prompt in enumerate(prompts)]
     exact, points = [run(generator, video | dense)[0] for video in videos], list[Point]()
     for method, label, settings in trials:

@@ -61,6 +61,15 @@ def test_flex_gets_the_mask_that_its_own_builder_would_make(grid, block):
         assert torch.equal(got.mask_mod(0, 1, index[:, None], index), mask[1])
 
 
+@pytest.mark.parametrize(
+    ("flags", "density"), [({"density": 0.2, "tile": "2,2,2"}, 0.2), ({"attention": "vsa"}, 2 / 6)]
+)
+def test_bench_attention_times_tiles_that_the_content_chooses(fastvideo, flags, density):
+    problem = flags | {"grid": "4,6,10", "heads": 2, "head_dim": 16, "backend": "sdpa"}
+    result = json.loads(fastvideo("bench", "attention", **problem, json=True).stdout)
+    assert result["density"] == pytest.approx(density) and all(row["error"] < 1e-5 for row in result["rows"])
+
+
 def test_bench_attention_checks_and_times_each_backend(fastvideo):
     problem = {
         "grid": "4,6,10",

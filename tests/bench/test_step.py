@@ -39,6 +39,14 @@ def test_bench_step_runs_a_family_beside_stock(fastvideo, model, name):
     assert step["split"]["linear"] > 0 < step["stock_split"]["linear"] and step["layers"] == 1
 
 
+@pytest.mark.parametrize(
+    ("flags", "density"), [({"density": 0.25, "tile": (1, 2, 2)}, 0.25), ({"attention": "vsa"}, 0.5)]
+)
+def test_bench_step_takes_topk_and_vsa(fastvideo, model, flags, density):
+    step = json.loads(fastvideo("bench", "step", model_path=model(), **SMALL | {"width": 128}, **flags).stdout)
+    assert step["density"] == density and step["split"]["attention"] > 0
+
+
 # Each delay comes to about half a second a step, where the step itself takes a few hundredths.
 @pytest.mark.parametrize(
     ("operator", "seconds", "part"),

@@ -13,7 +13,7 @@ from fastvideo_cli.planning.denoising import trace_denoising
 from fastvideo_cli.planning.predict import Planner
 from fastvideo_cli.planning.profile import load_profile
 from fastvideo_cli.planning.weightless import blank_job, describe
-from fastvideo_cli.settings.sources import known_models, merge_configs, preset_files
+from fastvideo_cli.settings.sources import ADD_ONS, known_models, merge_configs, preset_files
 from tests.support import collectives
 from tests.support.oracle import TILE, latents_of
 from tests.support.ranks import on_ranks
@@ -57,7 +57,7 @@ def test_traced_operations_equal_a_real_runs(model):
     )
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_files() if name not in ("demo", "four-steps")])
+@pytest.mark.parametrize("preset", [name for name in preset_files() if name not in ("demo", "four-steps", *ADD_ONS)])
 @pytest.mark.slow
 def test_every_presets_real_shapes_trace(preset):
     overrides = merge_configs(preset, {"window": (3, 3, 3)} if preset.endswith("-sta") else {})

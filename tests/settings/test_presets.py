@@ -59,10 +59,11 @@ def advised_flags(notices):
 @pytest.mark.parametrize("hub_id", HUB_IDS)
 def test_a_folder_gets_the_preset_of_its_hub_id(hub_id, caplog):
     snapshot = f"models--{hub_id.replace('/', '--')}/snapshots/{'a' * 40}"
-    for name in (hub_id.partition("/")[2].upper(), snapshot, "renamed"):
+    known = known_models()[hub_id]
+    for name in (hub_id.partition("/")[2].upper(), snapshot, *([] if known.get("by_name_only") else ["renamed"])):
         folder = config_folder(hub_id, name)
         assert preset_of(folder) == preset_of(hub_id) != {}
-        assert f"{folder} now gets the preset {known_models()[hub_id]['preset']}." in caplog.text
+        assert (f"{folder} now gets the preset {known['preset']}." in caplog.text) != ("was_refused" in known)
         assert preset_of(folder, "none") == {}
 
 

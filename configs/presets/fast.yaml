@@ -1,0 +1,8 @@
+# Much faster, and close to the exact video; add it after a model's preset
+attention: topk
+density: 0.25
+tile_score: error
+dense_steps: 10%
+linear_precision: fp8
+compile: true
+vae_dtype: bf16

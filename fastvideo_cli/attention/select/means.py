@@ -1,0 +1,52 @@
+"""Each tile's mean query, key and value. On a ring, the ranks exchange those of their keys and values."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+
+from fastvideo_cli.attention.blocks import ring_tiles
+from fastvideo_cli.parallel.exchange import all_gather
+from fastvideo_cli.parallel.mesh import Group
+from tile_attn.geometry import Tiles, Tiling
+from tile_attn.mask import tile_means
+
+
+@dataclass(frozen=True)
+class Means:
+    """Each is `[B, tiles, heads, D]` in fp32."""
+
+    queries: Tensor  # of `query_tiles`
+    keys: Tensor  # of all tiles
+    values: Tensor
+    query_tiles: Tiles
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """`[B, heads, query tiles, key tiles]`, scaled as attention's are."""
+        scale = self.queries.shape[-1] ** -0.5
+        return torch.einsum("bqhd,bkhd->bhqk", self.queries * scale, self.keys)
+
+
+def pool(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, ring: Group) -> Means:
+    own_tiles = ring_tiles(tiling, ring.size)[ring.rank] if ring.size > 1 else None
+    queries, keys, values = (tile_means(x, tiling, own_tiles) for x in (q, k, v))
+    keys, values = of_all_tiles(torch.cat([keys, values], dim=-1), tiling, ring).chunk(2, dim=-1)
+    return Means(queries, keys, values, own_tiles)
+
+
+def of_all_tiles(own: Tensor, tiling: Tiling, ring: Group) -> Tensor:
+    """`[B, all tiles, ...]`, from each ring rank's."""
+    if ring.size == 1:
+        return own
+    counts = [len(tiles) for tiles in ring_tiles(tiling, ring.size)]
+    by_rank = all_gather(own, 1, counts, ring.process_group)
+    return by_rank.index_select(1, _places(tiling, ring.size, own.device))
+
+
+@lru_cache(maxsize=16)
+def _places(tiling: Tiling, ring_size: int, device: torch.device) -> Tensor:
+    """Where each tile is, among all ranks' in turn."""
+    by_rank = [tile for tiles in ring_tiles(tiling, ring_size) for tile in tiles]
+    return torch.tensor(by_rank, device="cpu").argsort().to(device, non_blocking=True)

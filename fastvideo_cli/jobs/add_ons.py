@@ -1,0 +1,104 @@
+"""`--config fast` and `fastest`: of an add-on preset's settings, take those that help this model on this device."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastvideo_cli.messages import flag, notice
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.parallel import devices
+from fastvideo_cli.settings.overrides import Overrides, merge, uses_stale_kv
+from fastvideo_cli.weights.products import CAPABILITIES
+from tile_attn.triton_backend.configs import HEAD_DIMS
+
+SPARSE_ATTENTION = ("attention", "density", "tile_score", "dense_steps")
+EIGHT_BITS = ("attention_precision", "linear_precision")
+GPU_ONLY = (*EIGHT_BITS, "compile", "vae_dtype")
+FEWEST_STEPS_TO_CACHE = 10
+HOPPER = (9, 0)
+
+
+class Hardware(NamedTuple):
+    is_gpu: bool
+    has_fp8: bool = False
+    has_bf16_and_int8: bool = False
+    has_compiler: bool = True
+
+    @classmethod
+    def here(cls, device: str) -> "Hardware":
+        if device == "cpu":
+            return cls(is_gpu=False)
+        capability = devices.capability(device) or HOPPER  # a dry run may name a GPU that this machine lacks
+        has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+        return cls(True, capability >= CAPABILITIES["fp8"], capability >= CAPABILITIES["int8"], has_compiler)
+
+
+class LeftOut(NamedTuple):
+    names: tuple[str, ...]
+    reason: str
+
+
+def apply_add_on(overrides: Overrides, family: Family, hardware: Hardware, keeps_attention: bool) -> Overrides:
+    if "add_on" not in overrides:
+        return overrides
+    name, offered = overrides["add_on"]
+    offered = dict(offered)
+    if hardware.is_gpu and not hardware.has_fp8:
+        offered |= {setting: "int8" for setting in EIGHT_BITS if offered.get(setting) == "fp8"}
+
+    omissions = []
+    obstacles = [
+        *_of_device(hardware),
+        *_of_model(overrides, family, keeps_attention),
+        *_of_settings(overrides, offered),
+    ]
+    for names, reason in obstacles:
+        if dropped := {setting: offered.pop(setting) for setting in names if setting in offered}:
+            omissions.append(f"{_as_flags(dropped)}, since {reason}")
+    text = f"--config {name} adds {_as_flags(offered) or 'nothing'}."
+    notice(f"{text} Left out: {'; '.join(omissions)}." if omissions else text)
+    return merge(overrides, {"add_on": None}, offered)
+
+
+def _as_flags(settings: Overrides) -> str:
+    return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in settings.items())
+
+
+def _of_device(hardware: Hardware) -> Iterator[LeftOut]:
+    if not hardware.is_gpu:
+        yield LeftOut(GPU_ONLY, "these are chosen for GPUs")
+    if not hardware.has_bf16_and_int8:
+        yield LeftOut((*EIGHT_BITS, "vae_dtype"), "this GPU is too old")
+    if not hardware.has_compiler:
+        yield LeftOut((*EIGHT_BITS, "compile"), "there is no C compiler")
+
+
+def _of_model(overrides: Overrides, family: Family, keeps_attention: bool) -> Iterator[LeftOut]:
+    if family.linear_attention:
+        yield LeftOut((*SPARSE_ATTENTION, "attention_precision"), f"{family.name} has linear attention")
+    if keeps_attention or overrides.get("attention") == "vsa":
+        yield LeftOut(SPARSE_ATTENTION, "this checkpoint keeps the attention that it was trained with")
+    if family.head_dim not in HEAD_DIMS:
+        yield LeftOut(("attention_precision",), f"no 8-bit kernel takes a head size of {family.head_dim}")
+    if not family.fp32_vae:
+        yield LeftOut(("vae_dtype",), "this VAE does not default to fp32")
+    steps = len(overrides.get("timesteps", ())) or (family.defaults | overrides)["num_inference_steps"]
+    if steps < FEWEST_STEPS_TO_CACHE or family.layers < 2:
+        yield LeftOut(("cache_threshold",), "there are too few steps or blocks to skip any")
+
+
+def _of_settings(overrides: Overrides, offered: Overrides) -> Iterator[LeftOut]:
+    backend = overrides.get("attention_backend", "auto")
+    if uses_stale_kv(overrides):
+        yield LeftOut(SPARSE_ATTENTION, "stale KV cannot choose tiles")
+    if "save_strategy" in overrides:
+        yield LeftOut(SPARSE_ATTENTION, "--save-strategy needs windows")
+    if backend in ("st-attn", "sage", "flash"):
+        yield LeftOut(SPARSE_ATTENTION, f"the backend {backend} may not take tile masks")
+    if backend not in ("auto", "triton") or overrides.get("dtype") == "fp32":
+        yield LeftOut(("attention_precision",), "it needs the Triton kernel, in bf16 or fp16")
+    if overrides.get("weight_dtype") == "fp8" and offered.get("linear_precision") == "int8":
+        yield LeftOut(("linear_precision",), "the weights are in fp8")
+    if overrides.get("compile") is False and "compile" not in offered:
+        yield LeftOut(("linear_precision",), "it is slow without --compile")

@@ -1,0 +1,54 @@
+"""The gates of VSA: a linear layer in each block, which checkpoints may hold and diffusers' model lacks."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from torch import nn
+
+from fastvideo_cli.models.checkpoint import Checkpoint
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.models.processors import GATE
+from fastvideo_cli.weights.files import MappedFiles, check_tensor_file
+
+
+def possible_gates(family: Family) -> list[str]:
+    """The names of their tensors, in a checkpoint that has them all."""
+    if not family.takes_vsa:
+        return []
+    counts = zip(family.block_lists, family.block_counts)
+    blocks = [f"{name}.{index}" for name, count in counts for index in range(count)]
+    return [f"{block}.{GATE}.{kind}" for block in blocks for kind in ("weight", "bias")]
+
+
+def stored_gates(family: Family, names: Iterable[str]) -> list[str]:
+    stored = set(names)
+    return [name for name in possible_gates(family) if name in stored]
+
+
+def has_gates(checkpoint: Checkpoint, family: Family, transformer_path: str | None) -> bool:
+    """Of local safetensors only. The Hub's are not looked into, so the answer is the same before their download."""
+    if transformer_path:
+        files = [Path(transformer_path)] if transformer_path.lower().endswith(".safetensors") else []
+    elif checkpoint.folder and not checkpoint.revision:
+        files = list(checkpoint.folder.glob("transformer/*.safetensors"))
+    else:
+        files = []
+    files = [path for path in files if path.is_file()]
+    for path in files:
+        check_tensor_file(path)
+    return family.takes_vsa and any(GATE in name for name in MappedFiles(files))
+
+
+def add_gates(model: nn.Module, family: Family, names: Collection[str]) -> None:
+    """Give an empty model the layers for these tensors, under the checkpoint's names."""
+    width = family.heads * family.head_dim
+    for layer in {name.rpartition(".")[0] for name in names}:
+        block = model.get_submodule(layer.removesuffix(f".{GATE}"))
+        block.add_module(GATE, nn.Linear(width, width, bias=f"{layer}.bias" in names, device="meta"))
+
+
+def move_gate_to_attention(block: nn.Module, family: Family) -> None:
+    """The attention processor computes it, and sees only its own module."""
+    if hasattr(block, GATE):
+        block.get_submodule(family.self_attention).add_module(GATE, getattr(block, GATE))
+        delattr(block, GATE)

@@ -1,0 +1,108 @@
+"""`--config fast` and `fastest`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fastvideo_cli.jobs.add_ons import Hardware
+from fastvideo_cli.jobs.resolve import resolve, resolve_layout
+from fastvideo_cli.planning.predict import hardware_of
+from fastvideo_cli.planning.profile import load_profile
+from fastvideo_cli.planning.weightless import describe_run
+from fastvideo_cli.settings.overrides import read_keywords
+from fastvideo_cli.settings.sources import merge_configs, preset_files
+from tests.support.oracle import BASE, TILE, record
+
+H100 = Hardware(is_gpu=True, has_fp8=True, has_bf16_and_int8=True)
+A100 = H100._replace(has_fp8=False)
+T4, CPU = Hardware(is_gpu=True), Hardware(is_gpu=False)
+
+
+def settings_on(hardware, *configs, **flags):
+    overrides = {"dtype": "bf16"} | merge_configs(configs, read_keywords(flags))
+    family, overrides = describe_run(overrides, hardware)
+    return resolve(resolve_layout(overrides, family), family)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "precision", "compiles", "vae", "reason"),
+    [
+        (H100, "fp8", True, "bf16", None),
+        (A100, "int8", True, "bf16", None),
+        (T4, "exact", True, "auto", "too old"),
+        (H100._replace(has_compiler=False), "exact", False, "bf16", "no C compiler"),
+        (CPU, "exact", False, "auto", "chosen for GPUs"),
+    ],
+)
+def test_it_resolves_by_device(caplog, hardware, precision, compiles, vae, reason):
+    settings = settings_on(hardware, "wan2.1-t2v-14b", "fastest")
+    assert settings.attention == "topk" and settings.linear_precision == settings.attention_precision == precision
+    assert (settings.compile, settings.vae_dtype) == (compiles, vae)
+    assert reason in caplog.text if reason else "Left out" not in caplog.text
+
+
+@pytest.mark.parametrize("add_on", ["fast", "fastest"])
+def test_every_model_takes_it_and_keeps_any_trained_attention(add_on):
+    for name in preset_files().keys() - {"fast", "fastest", "four-steps"}:
+        plain, faster = settings_on(H100, name), settings_on(H100, name, add_on)
+        keeps_its_own = any(word in name for word in ("fastwan", "vsa", "sana"))
+        wanted = plain.attention if keeps_its_own else "topk"
+        assert (faster.attention, faster.vsa_sparsity, faster.compile) == (wanted, plain.vsa_sparsity, True), name
+        assert not (faster.timesteps and faster.cache_threshold)
+
+
+@pytest.mark.parametrize(("gpu", "hardware"), [("h100", H100), ("rtx4090", H100), ("a100", A100)])
+def test_a_profile_stands_for_its_gpu(gpu, hardware):
+    assert hardware_of(load_profile(gpu)) == hardware
+
+
+def test_it_may_come_before_the_model_and_later_sources_win():
+    assert settings_on(H100, "fast", "wan2.1-t2v-14b") == settings_on(
+        H100, "fast", model_path="Wan-AI/Wan2.1-T2V-14B-Diffusers"
+    )
+    later = settings_on(H100, "wan2.1-t2v-14b-sta", "fast", density=0.5, linear_precision="exact")
+    assert (later.density, later.window, later.linear_precision, later.compile) == (0.5, None, "exact", True)
+    assert settings_on(H100, "wan2.1-t2v-14b", "fast", window="3,3,3").attention == "sta"
+    assert settings_on(H100, "wan2.1-t2v-14b", "fast", attention="dense").dense_steps is None
+    assert settings_on(H100, "demo", "fast", "fastest") == settings_on(H100, "demo", "fastest")
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ({"ring_degree": 2, "kv_exchange": "stale"}, {"attention": "sta"}),
+        ({"save_strategy": "s.json"}, {"attention": "sta"}),
+        ({"attention_backend": "flash"}, {"attention_precision": "exact", "attention": "sta"}),
+        ({"weight_dtype": "fp8"}, {"linear_precision": "exact"}),
+    ],
+)
+def test_it_gives_way_to_what_the_user_asked_for(caplog, flags, kept):
+    assert settings_on(A100, "wan2.1-t2v-14b-sta", "fastest", **flags).model_dump(include=set(kept)) == kept
+    assert "Left out" in caplog.text
+
+
+def test_the_record_holds_what_it_resolved_to(fastvideo, model):
+    flags = BASE | {"model_path": model(), "tile": TILE, "device": "cpu"}
+    result = fastvideo("generate", config="fast", **flags, output_path="video.mp4")
+    settings = record()["settings"]
+    assert "--compile" in result.stderr.partition("Left out")[2]
+    assert (settings["attention"], settings["compile"]) == ("topk", False) and "add_on" not in Path(
+        "video.json"
+    ).read_text()
+    again = json.loads(fastvideo("generate", config="video.json", dry_run=True).stdout)
+    assert again["density"] == settings["density"]
+
+
+@pytest.mark.slow
+def test_plan_prices_each_kind(fastvideo):
+    def attention_seconds(*configs, **flags):
+        plan = json.loads(fastvideo("plan", config=list(configs), **flags, json=True).stdout)
+        return plan["layouts"][0]["split"]["attention"]
+
+    size = {"height": 720, "width": 1280, "timesteps": (1000, 500), "guidance_scale": 1}
+    dense = attention_seconds("wan2.1-t2v-1.3b", **size)
+    assert 0.2 < attention_seconds("wan2.1-t2v-1.3b", **size, density=0.2, dense_steps=0) / dense < 0.25
+    assert 0.6 < attention_seconds("wan2.1-t2v-1.3b", **size, density=0.2, dense_steps=1) / dense < 0.65
+    assert 0.1 < attention_seconds("wan2.1-t2v-1.3b", **size, vsa_sparsity=0.9) / dense < 0.15
+    assert attention_seconds("wan2.1-t2v-1.3b", "fastest", **size) / dense < 0.2
