@@ -14,7 +14,7 @@ def presets() -> None:
     for name, path in preset_files().items():
         preset = read_source(name)
         size = times(*preset["preset_size"], preset["num_frames"]) if "preset_size" in preset else ""
-        steps = str(preset.get("num_inference_steps", ""))
+        steps = str(len(preset.get("timesteps", ())) or preset.get("num_inference_steps", ""))
         first_line = path.read_text(encoding="utf-8").splitlines()[0]
         rows.append((name, size, steps, _exactness(preset), first_line.removeprefix("# ")))
     print_table(rows)
