@@ -23,7 +23,7 @@ def stale_on_one_rank(warmup_steps):
     """It wraps our attention, so it serves weights and precisions that stock diffusers lacks. There is no text."""
     attend, past = AttentionPath.__call__, {}
 
-    def stale(path, position, q, k, v):
+    def stale(path, position, q, k, v, _gate=None):
         slot = position.expert, position.layer, position.branch
         old, past[slot] = past.get(slot), (k, v)
         if position.step < warmup_steps or old is None:
