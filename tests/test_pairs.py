@@ -125,22 +125,37 @@ def most_error(settings, same_tiles):
     return rounding if same_tiles else rounding + OTHER_TILES
 
 
+def on_one_rank(base, row, windows):
+    """The latents to expect, those with fresh keys, and the bound on the error."""
+    settings = joined(row)
+    generator = VideoGenerator.from_pretrained(**base | joined(row, INCIDENTAL))
+    fresh, expected_windows = outcome(generator)
+    bound = most_error(settings, same_tiles=windows == expected_windows and "density" not in settings)
+    if settings.get("kv_exchange") != "stale":
+        return fresh, fresh, bound
+    with stale_on_one_rank(settings["warmup_steps"]):
+        return latents_of(generator), fresh, bound
+
+
+def check_that_products_explain(difference, expected, base, row):
+    """One value that 8-bit products round the other way changes all later roundings, by up to their own error."""
+    assert row["products"], joined(row)
+    exact_row = row | {"products": 0}
+    ((latents, windows),) = on_ranks(2, run_all, [base | joined(exact_row)])[0]
+    exact, _, bound = on_one_rank(base, exact_row, windows)
+    assert error(latents, exact) < bound and difference < error(expected, exact), joined(row)
+
+
 @pytest.mark.slow
 def test_pairs_work_and_the_layout_does_not_change_the_video(base):
     rows = table()
     outcomes = on_ranks(2, run_all, [base | joined(row) for row in rows])[0]
     stale_shows = False
     for row, (latents, windows) in zip(rows, outcomes):
-        settings = joined(row)
-        one_rank = VideoGenerator.from_pretrained(**base | joined(row, INCIDENTAL))
-        expected, expected_windows = outcome(one_rank)
-        bound = most_error(settings, same_tiles=windows == expected_windows and "density" not in settings)
-        if settings.get("kv_exchange") == "stale":
-            fresh = expected
-            with stale_on_one_rank(settings["warmup_steps"]):
-                expected = latents_of(one_rank)
-            stale_shows |= error(fresh, expected) > 2 * bound
-        assert error(latents, expected) < bound, settings
+        expected, fresh, bound = on_one_rank(base, row, windows)
+        stale_shows |= error(fresh, expected) > 2 * bound
+        if not (difference := error(latents, expected)) < bound:
+            check_that_products_explain(difference, expected, base, row)
     assert stale_shows, "these runs would pass if keys never went stale"
 
 
