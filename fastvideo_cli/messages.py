@@ -38,6 +38,13 @@ class RunError(RuntimeError):
 class Cancelled(RunError):
     """A job was stopped on request. All ranks of its replica raise this after the same step."""
 
+    def __init__(self, text: str = "The job was cancelled.") -> None:
+        super().__init__(text)
+
+
+class Interrupted(RunError):
+    """A job was stopped as by Ctrl-C. Unlike a cancel, this keeps its journal."""
+
 
 class Failure(RunError):
     """An error put into words, with its exit status. It can travel from a worker to the command."""
@@ -49,6 +56,14 @@ class Failure(RunError):
 
     def __str__(self) -> str:
         return self.text
+
+
+class RankFailure(Failure):
+    """A rank has died or hung, which ends the others too. `rank` is None if it is not known which."""
+
+    def __init__(self, text: str, status: int, rank: int | None = None) -> None:
+        super().__init__(text, status)
+        self.rank = rank
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -13,7 +13,9 @@ from filelock import FileLock
 from typer.testing import CliRunner
 
 from fastvideo_cli.cli import app
+from fastvideo_cli.pool import launch
 from tests.support import tiny
+from tests.support.ranks import ForkedProcess
 
 
 def pytest_collection_finish():
@@ -42,6 +44,12 @@ def scratch(tmp_path, monkeypatch):
     yield
     for name in ("fastvideo_cli", "tile_attn"):
         logging.getLogger(name).handlers = []
+
+
+@pytest.fixture(autouse=True)
+def quick_workers(monkeypatch):
+    """Tests that run the command or a script in a subprocess start real ones."""
+    monkeypatch.setattr(launch, "start_process", ForkedProcess)
 
 
 @pytest.fixture

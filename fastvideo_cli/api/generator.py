@@ -1,18 +1,30 @@
 """The Python interface to a loaded model."""
 
+import gc
 import os
+import weakref
 from collections.abc import Sequence
+from types import TracebackType
+from typing import Self
 
+from PIL.Image import Image
+
+from fastvideo_cli.api.job import OnStep, VideoJob
+from fastvideo_cli.api.queue import JobQueue
+from fastvideo_cli.api.ranks import LocalRank, PooledRanks, Task
+from fastvideo_cli.api.video import Video, video_of
 from fastvideo_cli.engine.engine import Engine
-from fastvideo_cli.engine.events import Event, Notice
-from fastvideo_cli.jobs.backend import check_backend
+from fastvideo_cli.engine.events import Done
+from fastvideo_cli.jobs import images
+from fastvideo_cli.jobs.batch import Request
+from fastvideo_cli.jobs.job import Wanted
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
-from fastvideo_cli.messages import InputError, log, notice
+from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.parallel.devices import check_device, claim_device
+from fastvideo_cli.parallel.devices import check_device, release_cached_memory
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import init_mesh, init_world, require_launcher
+from fastvideo_cli.parallel.mesh import launched_ranks
 from fastvideo_cli.settings.overrides import Overrides, read_keywords
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.settings.sources import merge_configs
@@ -21,53 +33,111 @@ Source = str | os.PathLike
 
 
 class VideoGenerator:
-    """Loads a model once and makes videos with it. Under torchrun, every rank makes the same calls."""
+    """Loads a model once and makes videos with it, for any number of threads.
 
-    _engine: Engine
+    It starts its own ranks. Under torchrun, every rank makes the same calls instead.
+    """
+
+    _jobs: JobQueue
+    _default_images: dict[str, bytes]
 
     @classmethod
     def from_pretrained(
         cls, model_path: Source | None = None, *, config: Source | Sequence[Source] = (), **settings: object
     ) -> "VideoGenerator":
         """Settings have the flags' names, with underscores. They become the defaults of every video."""
-        keywords = read_keywords({"model_path": model_path, **settings})
+        keywords, default_images = _read_settings({"model_path": model_path, **settings})
         overrides = resolve_machine(merge_configs(config, keywords))
         _refuse_batches(overrides)
-        require_launcher(overrides["num_gpus"])
+        if launched_ranks() and overrides.get("dp_size", 1) != 1:
+            raise InputError("dp_size needs a generator that starts its own ranks. Run the script without torchrun.")
         check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
-        device = claim_device(overrides["device"])
-
         model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
-        world = init_world(device)
-        model.check_ranks_agree(world)
-        check_backend(model.settings, model.family, device)
-        model.fetch()
-        world.all_gather_object(None)  # a slow download is waited for here, where waiting has no limit
 
         generator = cls()
-        generator._engine = Engine(model, init_mesh(device, model.settings))
+        starts_ranks = overrides["num_gpus"] > 1 and not launched_ranks()
+        generator._jobs = JobQueue(PooledRanks(model) if starts_ranks else LocalRank(model))
+        generator._default_images = default_images
+        weakref.finalize(generator, generator._jobs.close)  # also when the program ends
         return generator
 
-    def generate_video(self, prompt: str | None = None, **settings: object) -> str:
-        """Make one video, unless it is there already, and return its path."""
-        overrides = read_keywords({"prompt": prompt, **settings})
+    def generate(
+        self, prompt: str | None = None, *, on_step: OnStep | None = None, save_video: bool = True, **settings: object
+    ) -> Video:
+        """Make one video, unless it is there already. What `on_step` raises cancels it, and is raised here."""
+        return self._jobs.result_of(self._video_job(prompt, on_step, save_video, settings))
+
+    def submit(
+        self, prompt: str | None = None, *, on_step: OnStep | None = None, save_video: bool = True, **settings: object
+    ) -> VideoJob[Video]:
+        """`generate`, in the background. Jobs start in the order that they were submitted."""
+        job = self._video_job(prompt, on_step, save_video, settings)
+        self._jobs.submit(job)
+        return job
+
+    def generate_video(self, prompt: str | None = None, *, on_step: OnStep | None = None, **settings: object) -> str:
+        """`generate`, for the video's path alone."""
+        task = Task(self._request(prompt, settings, Wanted()), self._announce_if_skipped)
+        return str(self._jobs.result_of(VideoJob(task, on_step)).video)
+
+    def close(self) -> None:
+        """Stop unfinished jobs as Ctrl-C would, end the ranks and free the memory."""
+        self._jobs.close()
+        gc.collect()  # hooks tie the model's modules into cycles
+        release_cached_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, _error: object, _traceback: TracebackType | None) -> None:
+        """As an executor does, this waits for the submitted jobs. An error stops them instead."""
+        try:
+            if error_type is None:
+                self._jobs.wait()
+        finally:
+            self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        """For tests and benchmarks that look inside a rank."""
+        assert isinstance(self._jobs.ranks, LocalRank)
+        return self._jobs.ranks.engine
+
+    def _video_job(
+        self, prompt: str | None, on_step: OnStep | None, save_video: bool, settings: dict[str, object]
+    ) -> VideoJob[Video]:
+        if not isinstance(save_video, bool):
+            raise InputError(f"save_video is {save_video!r}, but should be True or False.")
+        if not save_video and settings.get("output_path") is not None:
+            raise InputError("output_path has no meaning beside save_video=False. Drop one.")
+        request = self._request(prompt, settings, Wanted(file=save_video, frames=True))
+        # The job holds `self` until it ends, so a generator is not closed for being out of use while it has work.
+        return VideoJob(Task(request, lambda done: video_of(self._announce_if_skipped(done))), on_step)
+
+    def _request(self, prompt: str | None, settings: dict[str, object], wanted: Wanted) -> Request:
+        overrides, given_images = _read_settings({"prompt": prompt, **settings})
         _refuse_batches(overrides)
-        engine = self._engine
-        job = engine.mesh.replica.run_on_rank0(lambda: engine.model.job(overrides))
-        video, record = engine.run(job, _log_notices)
-        if record is None:
-            notice(f"{video} is already made with these settings. Pass overwrite=True to make it again.")
-        return str(video)
+        return Request(0, overrides, images=self._default_images | given_images, wanted=wanted)
+
+    def _announce_if_skipped(self, done: Done) -> Done:
+        if done.record is None:
+            notice(f"{done.video} is already made with these settings. Pass overwrite=True to make it again.")
+        return done
 
 
-def _log_notices(event: Event) -> None:
-    if isinstance(event, Notice):
-        log.warning(event.text)
+def _read_settings(settings: dict[str, object]) -> tuple[Overrides, dict[str, bytes]]:
+    """Also gives the images that are in memory, as files, by the names that stand for them in the overrides."""
+    settings = dict(settings)
+    files = {}
+    for name, stand_in in images.IN_MEMORY.items():
+        image = settings.get(name)
+        if isinstance(image, Image | bytes | bytearray):
+            files[stand_in] = images.to_file(image) if isinstance(image, Image) else bytes(image)
+            settings[name] = stand_in
+    return read_keywords(settings), files
 
 
 def _refuse_batches(overrides: Overrides) -> None:
-    for name in (*Batch.model_fields, "dp_size"):
+    for name in Batch.model_fields:
         if overrides.get(name, 1) != 1:
-            raise InputError(
-                f"{name} is for batches, which the command makes. In Python, call generate_video in a loop."
-            )
+            raise InputError(f"{name} is for batches, which the command makes. In Python, call submit in a loop.")

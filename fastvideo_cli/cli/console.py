@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from fastvideo_cli.messages import EXIT_FAILURE, LOST_PEER, Failure, is_first_rank, log
 
@@ -22,9 +22,9 @@ def say(text: str) -> None:
 
 
 class Notices(logging.Handler):
-    def __init__(self, said: Collection[str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.said = set(said)
+        self.said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if (text := record.getMessage()) not in self.said:
@@ -32,16 +32,12 @@ class Notices(logging.Handler):
             say(f"Notice: {text}")
 
 
-def route_notices(said: Collection[str] = ()) -> None:
+def route_notices() -> None:
     """Show the notices that belong to no running job, each once, and keep the libraries' advice out of the way."""
-    log.handlers = [Notices(said)]
+    log.handlers = [Notices()]
     logging.getLogger("tile_attn").handlers = log.handlers if is_first_rank() else [logging.NullHandler()]
     for name in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY"):
         os.environ.setdefault(name, "error")
-
-
-def notices_said() -> set[str]:
-    return next((handler.said for handler in log.handlers if isinstance(handler, Notices)), set())
 
 
 def report_failure(failure: Failure) -> int:

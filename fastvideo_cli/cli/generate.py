@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from fastvideo_cli.cli.flags import Configs, command
-from fastvideo_cli.cli.imports import importing
+from fastvideo_cli.pool.imports import importing
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import merge_configs

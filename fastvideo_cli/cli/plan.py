@@ -11,8 +11,8 @@ import typer
 
 from fastvideo_cli.cli.console import plain, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
-from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.messages import InputError, flag, gigabytes, notice
+from fastvideo_cli.pool.imports import importing
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides
 from fastvideo_cli.settings.schema import REPEATS, Settings, settings_with
 from fastvideo_cli.settings.sources import merge_configs

@@ -1,10 +1,12 @@
 """Show jobs' events: a progress bar, notices and errors on standard error, and each video's path on standard output."""
 
+import sys
+import threading
 from dataclasses import dataclass
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn, TimeRemainingColumn
 
 from fastvideo_cli.cli.console import say
 from fastvideo_cli.engine.events import Done, Event, Failed, Notice, Started, Step
@@ -33,33 +35,41 @@ class Tally:
 
 
 class Reporter:
-    """Call it with each event, inside a `with`. A run of one video keeps its bar and gets a summary."""
+    """Call it with each event, from any thread, inside a `with`. A single video keeps its bar and gets a summary."""
 
     def __init__(self, single_video: bool, shows_progress: bool) -> None:
         self.single_video = single_video
         self.shows_progress = shows_progress
         self.tally = Tally()
-        self._bar: Progress | None = None
+        self._bars: Progress | None = None
+        self._bar_of_job: dict[int, TaskID] = {}
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        self._end_bar()
+        with self._lock:
+            for job_id in list(self._bar_of_job):
+                self._end_bar(job_id)
 
     def __call__(self, event: Event) -> None:
+        with self._lock:
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         match event:
-            case Started():
-                self._start_bar(event.steps)
-            case Step() if self._bar:
-                self._bar.update(self._bar.task_ids[0], completed=event.index + 1, total=event.total)
+            case Started() if event.job_id not in self._bar_of_job:
+                self._start_bar(event)
+            case Step() if self._bars and event.job_id in self._bar_of_job:
+                self._bars.update(self._bar_of_job[event.job_id], completed=event.index + 1, total=event.total)
             case Notice():
                 say(f"Notice: {event.text}")
             case Done():
-                self._end_bar()
+                self._end_bar(event.job_id)
                 self._done(event)
             case Failed():
-                self._end_bar()
+                self._end_bar(event.job_id)
                 self._failed(event)
 
     def _done(self, event: Done) -> None:
@@ -77,21 +87,32 @@ class Reporter:
             self.tally.run_errors += 1
         say(f"Error: {event.text}")
 
-    def _start_bar(self, steps: int) -> None:
+    def _start_bar(self, event: Started) -> None:
         console = Console(stderr=True)
         if not self.shows_progress or not (self.single_video or console.is_terminal):
             return
-        columns = ("Denoising", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
-        self._bar = Progress(
-            *columns, console=console, refresh_per_second=2, redirect_stdout=False, transient=not self.single_video
-        )
-        self._bar.add_task("", total=steps)
-        self._bar.start()
+        if self._bars is None:
+            columns = ("Denoising", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+            # Paths that are printed to the same terminal must go above the other replicas' bars.
+            self._bars = Progress(
+                *columns,
+                console=console,
+                refresh_per_second=2,
+                redirect_stdout=sys.stdout.isatty(),
+                transient=not self.single_video,
+            )
+        self._bar_of_job[event.job_id] = self._bars.add_task("", total=event.steps)
+        self._bars.start()
 
-    def _end_bar(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
+    def _end_bar(self, job_id: int) -> None:
+        if self._bars is None or job_id not in self._bar_of_job:
+            return
+        bar = self._bar_of_job.pop(job_id)
+        if self._bar_of_job:
+            self._bars.remove_task(bar)
+        else:
+            self._bars.stop()
+            self._bars = None
 
 
 def _summarise(record: Record) -> None:

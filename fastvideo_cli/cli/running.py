@@ -1,26 +1,28 @@
 """What `fastvideo generate` does once its flags are read: check everything, start the ranks, and run the job loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 
 from fastvideo_cli.cli.console import say
-from fastvideo_cli.cli.imports import importing
 from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.cli.reporter import Reporter, Tally
-from fastvideo_cli.engine.engine import Engine
 from fastvideo_cli.jobs import batch
-from fastvideo_cli.jobs.backend import backend_for, check_backend
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
-from fastvideo_cli.messages import EXIT_OK, notice
+from fastvideo_cli.messages import EXIT_OK, is_first_rank, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import Group, Mesh, init_mesh, init_world, launched_ranks
+from fastvideo_cli.parallel.mesh import Group, init_world, launched_ranks
+from fastvideo_cli.pool.batch import run_batch
+from fastvideo_cli.pool.loading import load_engine
 from fastvideo_cli.pool.loop import run_jobs
+from fastvideo_cli.pool.pool import Pool
+from fastvideo_cli.pool.queue import share
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
-from fastvideo_cli.weights.files import component_class
 
 
 def make_videos(overrides: Overrides) -> int:
@@ -37,14 +39,16 @@ def make_videos(overrides: Overrides) -> int:
     model.check_ranks_agree(world)
 
     if streamed:
-        work = partial(_serve_standard_input, model)
+        checked = None
     else:
         checked = world.run_on_rank0(lambda: _check(rows, model))
         if not checked.pending:
             return EXIT_OK
-        work = partial(_serve_batch, model, checked, single_video=videos == 1)
     model.fetch()
-    return on_ranks(work, ranks, device, model.settings.timeout)
+    reporter = Reporter(single_video=videos == 1, shows_progress=world.rank == 0)
+    if ranks > 1 and not launched_ranks():
+        return _run_on_pool(model, checked, reporter)
+    return on_ranks(partial(_run_here, model, checked, reporter), ranks, device, model.settings.timeout)
 
 
 def _check(rows: list[Row], model: Model) -> batch.Checked:
@@ -60,38 +64,36 @@ def _check(rows: list[Row], model: Model) -> batch.Checked:
     return checked
 
 
-def _serve_batch(model: Model, checked: batch.Checked, single_video: bool) -> int:
-    mesh = init_mesh(claim_device(model.settings.device), model.settings)
-    for job in checked.samples.values():  # so that a backend is refused before the weights load
-        backend_for(job, model.family, mesh.device)
-    return _serve(_load(model, mesh), checked.pending, single_video)
+def _run_on_pool(model: Model, checked: batch.Checked | None, reporter: Reporter) -> int:
+    with closing(Pool(model, _samples(checked))) as pool:
+        pool.load()
+        with reporter:
+            run_batch(pool, _requests(model, checked), reporter)
+    return _conclude(reporter.tally, reporter)
 
 
-def _serve_standard_input(model: Model) -> int:
-    mesh = init_mesh(claim_device(model.settings.device), model.settings)
-    check_backend(model.settings, model.family, mesh.device)
-    engine = _load(model, mesh)
-    if mesh.world.rank == 0:
+def _run_here(model: Model, checked: batch.Checked | None, reporter: Reporter) -> int:
+    """This process is the only rank, or one of torchrun's."""
+    engine = load_engine(model, _samples(checked))
+    with reporter:
+        run_jobs(engine, share(_requests(model, checked), engine.mesh), reporter)
+    return _conclude(sum(engine.mesh.world.all_gather_object(reporter.tally), Tally()), reporter)
+
+
+def _samples(checked: batch.Checked | None) -> list[Job]:
+    return list(checked.samples.values()) if checked else []
+
+
+def _requests(model: Model, checked: batch.Checked | None) -> Iterator[batch.Request]:
+    """A checked batch's, or else those of standard input."""
+    if checked:
+        yield from checked.pending
+    else:
         say("Ready for rows on standard input.")
-    return _serve(engine, batch.expand(stream_rows(), model), single_video=False)
+        yield from batch.expand(stream_rows(), model)
 
 
-def _load(model: Model, mesh: Mesh) -> Engine:
-    with importing("diffusers"):
-        import diffusers
-        import transformers
-
-        diffusers.utils.logging.disable_progress_bar()
-        transformers.utils.logging.disable_progress_bar()
-        component_class("diffusers", model.family.pipelines[0])  # which brings in the models
-    return Engine(model, mesh)
-
-
-def _serve(engine: Engine, requests: Iterable[batch.Request], single_video: bool) -> int:
-    world = engine.mesh.world
-    with Reporter(single_video, shows_progress=world.rank == 0) as reporter:
-        run_jobs(engine, requests, reporter)
-    total = sum(world.all_gather_object(reporter.tally), Tally())
-    if world.rank == 0 and not single_video:
+def _conclude(total: Tally, reporter: Reporter) -> int:
+    if is_first_rank() and not reporter.single_video:
         say(f"{total.done} video(s) done, {total.failed} failed.")
     return total.exit_status

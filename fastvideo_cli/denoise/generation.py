@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastvideo_cli.attention.path import AttentionConfig, AttentionPath
 from fastvideo_cli.attention.position import Position
@@ -49,6 +49,8 @@ class Generation:
         self.grid: Triple | None = None
         self.cfg_parallel: CFGParallel | None = None
         self.journal: Replay | None = None
+        self.has_loras = False
+        self.estimate: Callable[[], Tensor] | None = None  # of the clean latents, for as long as `on_step` runs
 
         self.schedule: Schedule | None = None  # the windows that were used; it outlasts the loop, for the record
         self._attention: AttentionPath | None = None
@@ -63,6 +65,7 @@ class Generation:
         settings = job.settings
         generation = cls(family, settings, job.strategy, backend, mesh, settings.seed)
         generation.grid = family.grid(settings)
+        generation.has_loras = bool(settings.lora_path or settings.lora_path_2)
         fits = cross_attention_bytes(family, settings) < CROSS_ATTENTION_SHARE * free_memory
         generation.cross_attention_cache = CrossAttentionCache(enabled=fits)
         if settings.cfg_parallel and settings.guided:
@@ -117,10 +120,12 @@ class Generation:
         self.position = Position(finished.step + 1, finished.steps, expert=finished.expert)
         self._calls_in_step = 0
         self.on_step(finished)
+        self.estimate = None
 
     def _close(self) -> None:
         """Free the tensors now. Decoding needs the memory, and after an error the traceback still holds this object."""
         self._attention = None
+        self.estimate = None
         self._scheduler_steps = lambda: 0
         self.cfg_parallel = None
         self.cross_attention_cache.clear()

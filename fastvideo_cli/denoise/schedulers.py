@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from fastvideo_cli.denoise.estimate import with_estimates
 from fastvideo_cli.jobs.resolve import shift_key
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.schema import Settings
@@ -40,6 +41,7 @@ def make_scheduler(
         options |= {"shift": settings.flow_shift, "flow_shift": settings.flow_shift}
     if "generator" in inspect.signature(kind.step).parameters:
         kind = _with_seeded_steps(kind, generator)
+    kind = with_estimates(kind)
     known = inspect.signature(kind).parameters
     return kind.from_config(stock.config, **{name: value for name, value in options.items() if name in known})
 

@@ -62,17 +62,17 @@ class TransformerWrapper(Wrapper):
         if prediction.is_meta or prediction.isfinite().all():
             return
         position = generation.position
-        cause = _likely_cause(self.loaded_with, generation.attention.precision)
+        cause = _likely_cause(self.loaded_with, generation.attention.precision, generation.has_loras)
         raise RunError(f"Step {position.step + 1} of {position.steps} gave NaN or infinite values. {cause}")
 
 
-def _likely_cause(loaded_with: Settings, attention_precision: str) -> str:
+def _likely_cause(loaded_with: Settings, attention_precision: str, has_loras: bool) -> str:
     if loaded_with.dtype == "fp16":
         return "fp16 overflows easily; try --dtype bf16."
     if attention_precision != "exact":
         return "8-bit attention is the likely cause; try --attention-precision exact."
     if loaded_with.linear_precision != "exact":
         return "8-bit matrix products are the likely cause; try --linear-precision exact."
-    if loaded_with.lora_path or loaded_with.lora_path_2:
+    if has_loras:
         return "A LoRA may be damaged or too strong; try a lower --lora-scale."
     return "The weights may be damaged, or --guidance-scale too high. `fastvideo doctor` checks the kernels."

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -18,39 +18,30 @@ from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.sampler import Latents, PipelineSampler, Sampler
 from fastvideo_cli.engine.components import load_components, new_pipeline
 from fastvideo_cli.engine.decode import decode
-from fastvideo_cli.engine.events import Emit, Event, Started, Step, notices_as_events
+from fastvideo_cli.engine.events import Done, Emit, notices_as_events
 from fastvideo_cli.engine.image_encoders import image_encoders_on_rank0
-from fastvideo_cli.engine.prompts import encode_prompts
+from fastvideo_cli.engine.loras import AttachedLoras
+from fastvideo_cli.engine.preview import Previewer
+from fastvideo_cli.engine.progress import IsCancelled, Progress, never_cancelled
+from fastvideo_cli.engine.prompts import PromptEncoder
 from fastvideo_cli.engine.record import Stages, make_record
 from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.memory import check_stale_kv_fits, footprint
 from fastvideo_cli.jobs.model import Model
-from fastvideo_cli.messages import Cancelled, InputError, warn
+from fastvideo_cli.messages import InputError, warn
 from fastvideo_cli.models.processors import GATE
 from fastvideo_cli.outputs.files import atomic, save_latents, write_bytes
 from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.outputs.record import Record, record_path, to_json
-from fastvideo_cli.outputs.target import claim, workspace
+from fastvideo_cli.outputs.target import check_extras, claim, workspace
 from fastvideo_cli.outputs.video import write_mp4
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 
-if TYPE_CHECKING:
-    from diffusers import DiffusionPipeline
-
-IsCancelled = Callable[[int], bool]  # by the job's id
-
-
-def never_cancelled(job_id: int) -> bool:
-    return False
-
-
-class Result(NamedTuple):
-    video: Path
-    record: Record | None  # None if the video was there already
+T = TypeVar("T")
 
 
 class Engine:
@@ -72,63 +63,68 @@ class Engine:
             self.experts = {
                 name: accelerate(self.components[name], self.family, settings, self.offload) for name in weight_specs
             }
+        text_encoders = self.components["text_encoder"], self.components.get("text_encoder_2")
+        self._encode = PromptEncoder(self.family, text_encoders, self.offload)
+        self._loras = AttachedLoras({name: self.components[name] for name in weight_specs}, self.family, mesh.device)
         self._unreported_stages = stages.measured  # loading goes into the first video's record
 
     @torch.no_grad()
-    def run(self, job: Job, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Result:
+    def run(self, job: Job, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Done:
         """Make the job's video, unless it is there already.
 
-        The replica's first rank emits `Started` and each `Step`, and asks `is_cancelled` after each. If that says yes,
-        all ranks raise `Cancelled`. What either callback raises is raised on all ranks too.
+        The replica's first rank emits `Started` and each `Step`. It asks `is_cancelled` after each, and before it
+        writes. If that says yes, all ranks raise `Cancelled`. What either callback raises is raised on all ranks too.
         """
-        ranks = self.mesh.replica
-
-        def report(event: Event) -> None:
-            def emit_and_ask() -> bool:
-                emit(event)
-                return is_cancelled(job.id)
-
-            if self.mesh.steps.run_on_rank0(emit_and_ask):
-                raise Cancelled("The job was cancelled.")
-
         with notices_as_events(job.id, emit), ExitStack() as held:
-            backend = self._backend_for(job)
+            backend = self._on_every_rank(lambda: backend_for(job, self.family, self.mesh.device))
+            video, finished = self.mesh.replica.run_on_rank0(lambda: _claim(job, held))
+            if finished:
+                return Done(job.id, video, record=None)
+
+            stages = Stages(self.mesh.device, self._unreported_stages)
+            with stages("lora") if job.loras else nullcontext():
+                self._on_every_rank(lambda: self._loras.switch_to(job))
             free_memory = self._free_memory(self.offload.reserved)
             check_stale_kv_fits(job, self.family, free_memory)
-            video, finished = ranks.run_on_rank0(lambda: held.enter_context(claim(job.settings, job.key)))
-            if finished:
-                return Result(video, record=None)
-
             _warn_if_gates_mismatch(job.settings, self.has_gates)
-            report(Started(job.id, job.settings.num_inference_steps))
-            journal = Journal(workspace(video), job.key)
-            generation = Generation.for_job(job, self.family, backend, self.mesh, free_memory, journal)
-            generation.on_step = lambda position: report(Step(job.id, position.step, position.steps))
-            return Result(video, self._make(job, generation, video))
 
-    def _backend_for(self, job: Job) -> str:
-        """Ranks may have different GPUs. What one of them refuses, all must."""
-        backend, refusal = "", None
+            previewer = Previewer(self.components["vae"], self.family, job.settings, self.mesh.device)
+            progress = Progress(job.id, self.mesh, previewer, emit, is_cancelled)
+            progress.started(job.settings.num_inference_steps)
+            journal = Journal(workspace(video), job.key) if video else None
+            generation = Generation.for_job(job, self.family, backend, self.mesh, free_memory, journal)
+            generation.on_step = progress.step
+            frames, record = self._make(job, generation, stages)
+            progress.stop_if_cancelled()
+            if video:
+                record = self.mesh.replica.run_on_rank0(lambda: self._write(video, frames, job.settings, record))
+            wanted_frames = frames.contiguous().numpy() if job.wanted.frames and frames is not None else None
+            return Done(job.id, video, record, wanted_frames)
+
+    def _on_every_rank(self, work: Callable[[], T]) -> T:
+        """Ranks may have different GPUs or files. What one of them refuses, all must."""
+        refusal = None
         try:
-            backend = backend_for(job, self.family, self.mesh.device)
+            result = work()
         except InputError as error:
             refusal = str(error)
         for text in self.mesh.replica.all_gather_object(refusal):
             if text:
                 raise InputError(text)
-        return backend
+        return result
 
-    def _make(self, job: Job, generation: Generation, video: Path) -> Record:
+    def _make(self, job: Job, generation: Generation, stages: Stages) -> tuple[Tensor | None, Record]:
+        """The frames, on the replica's first rank, and the record."""
         ranks = self.mesh.replica
-        stages = Stages(self.mesh.device, self._unreported_stages)
         with traced(job.settings.trace, job.key, ranks):
             latents = self.denoise(job, generation, stages)
             ranks.run_on_rank0(lambda: _save_extras(job, generation, latents))
             with stages("decode"):
                 frames, tiles = self.decode(latents, job.settings, generation.generator)
-        record = make_record(job, generation, self.mesh, stages, self.offload.mode, tiles)
+        record = make_record(job, generation, latents.video, self.mesh, stages, self.offload.mode, tiles)
         self._unreported_stages = {}
-        return ranks.run_on_rank0(lambda: self._write(video, frames, job.settings, record))
+        # A VAE may put frames in front: CogVideoX's does, for an even number of latent ones.
+        return None if frames is None else frames[-job.settings.num_frames :], record
 
     def denoise(self, job: Job, generation: Generation, stages: Stages) -> Latents:
         components = self.components | self.experts
@@ -152,11 +148,6 @@ class Engine:
         split = self.family.decoder(vae, vae_input, settings, self.mesh.replica.size, self._free_memory())
         return decode(split, self.mesh)
 
-    def _encode(self, pipe: DiffusionPipeline, settings: Settings) -> dict[str, Tensor]:
-        with self.offload.using(self.components["text_encoder"], self.components.get("text_encoder_2")):
-            embeddings = encode_prompts(pipe, self.family, settings, self.offload.encoder_device)
-        return {name: tensor.to(self.mesh.device) for name, tensor in embeddings.items()}
-
     def _write(self, video: Path, frames: Tensor | None, settings: Settings, record: Record) -> Record:
         assert frames is not None
         stages = Stages(self.mesh.device)
@@ -164,8 +155,7 @@ class Engine:
         # The record lands first, so that no video stands without one.
         with atomic(video, scratch) as partial_video, atomic(record_path(video), scratch) as partial_record:
             with stages("write"):
-                # A VAE may put frames in front: CogVideoX's does, for an even number of latent ones.
-                write_mp4(partial_video, frames[-settings.num_frames :], settings.fps, settings.crf)
+                write_mp4(partial_video, frames, settings.fps, settings.crf)
             record["stages"] |= stages.measured
             record["video_bytes"] = partial_video.stat().st_size
             partial_record.write_text(to_json(record) + "\n", encoding="utf-8")
@@ -175,6 +165,14 @@ class Engine:
         """The least on any rank, so that all decide alike."""
         by_rank = self.mesh.replica.all_gather_object(devices.free_memory(self.mesh.device))
         return max(0, min(by_rank) - reserved)
+
+
+def _claim(job: Job, held: ExitStack) -> tuple[Path | None, bool]:
+    """Where the video goes, if anywhere, and whether it is there already."""
+    if job.wanted.file:
+        return held.enter_context(claim(job.settings, job.key))
+    check_extras(job.settings, job.key, taken=set())
+    return None, False
 
 
 def _warn_if_gates_mismatch(settings: Settings, has_gates: bool) -> None:

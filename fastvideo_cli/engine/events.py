@@ -1,9 +1,11 @@
-"""What a running job reports. Events can be pickled, so they can travel from a rank to whoever waits for the job."""
+"""What a running job reports. Events travel from a rank to whoever waits for the job."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from fastvideo_cli.messages import notices_to
 from fastvideo_cli.outputs.record import Record
@@ -24,6 +26,11 @@ class Step:
     job_id: int
     index: int  # from 0
     total: int
+    # Small frames of the current estimate. It works only until `emit` returns, so pickling leaves it out.
+    preview: Callable[[], np.ndarray] | None = field(default=None, compare=False, repr=False)
+
+    def __reduce__(self) -> tuple[type, tuple[int, int, int]]:
+        return Step, (self.job_id, self.index, self.total)
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,9 @@ class Notice:
 @dataclass(frozen=True)
 class Done:
     job_id: int
-    video: Path
+    video: Path | None  # None if no file was wanted
     record: Record | None  # None if the video was there already
+    frames: np.ndarray | None = field(default=None, compare=False, repr=False)  # if they were wanted, and made
 
 
 @dataclass(frozen=True)

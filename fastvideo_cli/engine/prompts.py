@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+from cachetools import LRUCache
+from torch import Tensor, nn
 
 from fastvideo_cli.denoise.cfg_parallel import NEGATIVE
+from fastvideo_cli.denoise.offload import Offload
+from fastvideo_cli.jobs.job import digest
 from fastvideo_cli.messages import warn
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
@@ -17,27 +21,54 @@ if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
     from transformers import PreTrainedTokenizerBase
 
+CACHE_BYTES = 256 << 20  # 64 of Wan's prompts in bf16
+BYTES_PER_ENTRY = 4 << 10  # beside its tensors
 SMALL_VOCABULARY = 64
 UNKNOWN_WORDS_SHOWN = 20
 
 
-def encode_prompts(
-    pipe: DiffusionPipeline, family: Family, settings: Settings, device: torch.device
-) -> dict[str, Tensor]:
-    """By the names of the pipeline's arguments."""
-    length = settings.max_sequence_length
-    texts = {"": settings.prompt or ""}
-    if settings.guided:
-        texts[NEGATIVE] = settings.negative_prompt or ""
-    embeddings = {}
-    for prefix, text in texts.items():
-        negative = prefix == NEGATIVE
-        _check_prompt(pipe.tokenizer, "negative prompt" if negative else "prompt", text, length)
-        tensors = family.encode(pipe, text, length, device, negative)
-        for name, tensor in zip(family.embeddings(length), tensors):
-            # Pipelines draw their noise in the embeddings' dtype, which must not follow --text-encoder-dtype.
-            embeddings[prefix + name] = tensor.to(DTYPES[settings.dtype]) if tensor.is_floating_point() else tensor
-    return embeddings
+class PromptEncoder:
+    """Keeps recent results on the host, so a repeated prompt does not even bring the text encoders to the device."""
+
+    def __init__(self, family: Family, encoders: Sequence[nn.Module | None], offload: Offload) -> None:
+        self.family = family
+        self.encoders = encoders
+        self.offload = offload
+        self._cache: LRUCache[object, tuple[Tensor, ...]] = LRUCache(CACHE_BYTES, getsizeof=_bytes_of)
+
+    def __call__(self, pipe: DiffusionPipeline, settings: Settings) -> dict[str, Tensor]:
+        """Copies on the rank's device, by the names of the pipeline's arguments."""
+        length = settings.max_sequence_length
+        texts = {"": settings.prompt or ""}
+        if settings.guided:
+            texts[NEGATIVE] = settings.negative_prompt or ""
+        keys = {prefix: (type(pipe), prefix, digest(text.encode()), length) for prefix, text in texts.items()}
+        for prefix, text in texts.items():
+            _check_prompt(pipe.tokenizer, "negative prompt" if prefix == NEGATIVE else "prompt", text, length)
+
+        encoded = {prefix: self._cache[key] for prefix, key in keys.items() if key in self._cache}
+        if missing := [prefix for prefix in texts if prefix not in encoded]:
+            with self.offload.using(*self.encoders):
+                for prefix in missing:
+                    encoded[prefix] = self._encode(pipe, texts[prefix], settings, negative=prefix == NEGATIVE)
+                    with suppress(ValueError):  # it is larger than the whole cache
+                        self._cache[keys[prefix]] = encoded[prefix]
+        return {
+            prefix + name: tensor.to(self.offload.device, copy=True)
+            for prefix, tensors in encoded.items()
+            for name, tensor in zip(self.family.embeddings(length), tensors)
+        }
+
+    def _encode(self, pipe: DiffusionPipeline, text: str, settings: Settings, negative: bool) -> tuple[Tensor, ...]:
+        length = settings.max_sequence_length
+        results = self.family.encode(pipe, text, length, self.offload.encoder_device, negative)
+        tensors = results[: len(self.family.embeddings(length))]
+        # Pipelines draw their noise in the embeddings' dtype, which must not follow --text-encoder-dtype.
+        return tuple(x.to("cpu", DTYPES[settings.dtype] if x.is_floating_point() else x.dtype) for x in tensors)
+
+
+def _bytes_of(tensors: tuple[Tensor, ...]) -> int:
+    return BYTES_PER_ENTRY + sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
 def _check_prompt(tokenizer: PreTrainedTokenizerBase, name: str, text: str, length: int) -> None:

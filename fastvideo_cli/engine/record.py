@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.jobs.dtypes import decoder_dtype, default_decoder_dtype
-from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.job import Job, digest
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.record import Record, versions
 from fastvideo_cli.parallel import devices
@@ -90,10 +91,16 @@ def approximations(family: Family, settings: Settings, density: float, skipped: 
     return found
 
 
-def make_record(job: Job, generation: Generation, mesh: Mesh, stages: Stages, offload: str, tiles: int) -> Record:
+def _hash(latents: Tensor) -> str:
+    return digest(latents.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+
+
+def make_record(
+    job: Job, generation: Generation, latents: Tensor, mesh: Mesh, stages: Stages, offload: str, tiles: int
+) -> Record:
     """Every rank of the replica calls this."""
     settings = job.settings
-    assert generation.schedule and generation.journal
+    assert generation.schedule
     density = generation.schedule.density()
     skipped = skipped_steps(generation, settings, mesh)
     return {
@@ -102,10 +109,11 @@ def make_record(job: Job, generation: Generation, mesh: Mesh, stages: Stages, of
         "attention": {"backend": generation.attention_config.backend, "density": density},
         "approximations": approximations(generation.family, settings, density, skipped),
         "skipped_steps": skipped,
-        "resumed_steps": generation.journal.replayed_steps,
+        "resumed_steps": generation.journal.replayed_steps if generation.journal else 0,
         "decoding": {"tiles": tiles},
         "fingerprints": job.fingerprints,
         "key": job.key,
+        "latents": _hash(latents),
         "versions": versions(),
         "device": devices.device_name(mesh.device),
         "layout": settings.model_dump(include=set(LAYOUT)) | {"offload": offload},

@@ -3,12 +3,12 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
-from fastvideo_cli.jobs.job import Job, draw_seed
+from fastvideo_cli.jobs.job import Job, Wanted, draw_seed
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.names import templated_name
@@ -34,11 +34,13 @@ class Request:
     place: str = ""  # where the user wrote it, such as a file's line
     error: str | None = None  # why its row could not be read
     job: Job | None = None  # once it is prepared
+    images: Mapping[str, bytes] = field(default_factory=dict)  # files in memory, by their names in `overrides`
+    wanted: Wanted = field(default_factory=Wanted)
 
     def prepare(self, model: Model) -> Job:
         if self.error:
             raise InputError(self.error)
-        return self.job or replace(model.job(self.overrides), id=self.id)
+        return self.job or replace(model.job(self.overrides, self.images), id=self.id, wanted=self.wanted)
 
     def with_place(self, text: str) -> str:
         return f"{self.place}: {text}" if self.place and not text.startswith(self.place) else text

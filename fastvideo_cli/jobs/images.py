@@ -10,11 +10,13 @@ from urllib import request
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from fastvideo_cli.messages import InputError, times
+from fastvideo_cli.messages import InputError, flag, times
 from fastvideo_cli.settings.documents import MIB, read_up_to
 
 MAX_IMAGE_BYTES = 256 * MIB
 MAX_IMAGE_PIXELS = 1 << 27
+# By setting: what stands for the path of an image that has none.
+IN_MEMORY = {"image_path": "<image>", "last_image_path": "<last image>"}
 
 
 class HttpsOnly(request.HTTPRedirectHandler):
@@ -38,6 +40,9 @@ def _open(source: str) -> IO[bytes]:
 
 
 def fetch(source: str) -> bytes:
+    if source in IN_MEMORY.values():
+        setting = next(name for name, stand_in in IN_MEMORY.items() if stand_in == source)
+        raise InputError(f"The record's {source} was not read from a file. Give it again, with {flag(setting)}.")
     if "://" in source and not is_url(source):
         raise InputError(f"{source}: an image's URL must begin with https://.")
     try:
@@ -93,6 +98,13 @@ def open_image(data: bytes, source: str) -> Image.Image:
         raise InputError(f"{source} is not a JPEG, PNG or WebP image.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {source}: {error}.") from None
+
+
+def to_file(image: Image.Image) -> bytes:
+    """A PNG that `open_image` reads as the frame that a viewer would show of `image`."""
+    file = io.BytesIO()
+    _to_rgb(ImageOps.exif_transpose(image)).save(file, "PNG", compress_level=1, icc_profile=None)
+    return file.getvalue()
 
 
 def fit(image: Image.Image, height: int, width: int) -> Image.Image:

@@ -2,25 +2,35 @@
 
 import hashlib
 import json
-import os
 import secrets
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL.Image import Image
 
 from fastvideo_cli.attention.schedule import Schedule, count_dense_steps, tiling_for
 from fastvideo_cli.attention.strategy import Strategy, read_strategy
 from fastvideo_cli.jobs import images
+from fastvideo_cli.jobs.loras import AddedLora
 from fastvideo_cli.jobs.resolve import resolve, size_at_equal_area
 from fastvideo_cli.messages import InputError, flag, times, warn
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.weights.fingerprints import file_version
 
 NOTICEABLE_CROP = 1.06  # a ratio of aspect ratios; more than rounding the size accounts for
+
+
+class Wanted(NamedTuple):
+    """How the video is handed over."""
+
+    file: bool = True  # without one, there is no journal either
+    frames: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,9 @@ class Job:
     strategy: Strategy | None
     images: dict[str, Image]  # by the pipeline's argument names, at the video's size
     fingerprints: dict[str, str]  # of the weights and the input files
+    loras: tuple[AddedLora, ...] = ()  # beside those that were merged at loading
     id: int = 0  # which its events carry
+    wanted: Wanted = field(default_factory=Wanted)
 
     @property
     def key(self) -> str:
@@ -48,13 +60,6 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _file_version(path: str) -> tuple[int, int, int] | None:
-    if not os.path.exists(path):
-        return None
-    status = os.stat(path)
-    return status.st_ino, status.st_ctime_ns, status.st_size
-
-
 @lru_cache(maxsize=4)
 def _read_strategy(path: str, _version: object) -> tuple[Strategy, str]:
     """Cached, since a batch names one file many times. `_version` makes an edited file miss the cache."""
@@ -67,7 +72,7 @@ def with_strategy(overrides: Overrides, family: Family) -> tuple[Overrides, Stra
     path = overrides.get("mask_strategy_file_path")
     if not path or family.linear_attention:
         return overrides, None, {}
-    strategy, fingerprint = _read_strategy(path, _file_version(path))
+    strategy, fingerprint = _read_strategy(path, file_version(path))
     strategy.check_fits(path, family.layers, family.heads)
     if strategy.tiling:
         tile = strategy.tiling.tile_size
@@ -96,12 +101,12 @@ def _image_sources(overrides: Overrides, family: Family) -> dict[str, str]:
     return {name: overrides[f"{name}_path"] for name in ("image", "last_image") if f"{name}_path" in overrides}
 
 
-def _fetch_images(sources: dict[str, str], dry: bool) -> dict[str, bytes]:
+def _fetch_images(sources: dict[str, str], given: Mapping[str, bytes], dry: bool) -> dict[str, bytes]:
     """A dry run leaves out a URL that it cannot fetch."""
     files = {}
     for name, source in sources.items():
         try:
-            files[name] = images.fetch(source)
+            files[name] = given[source] if source in given else images.fetch(source)
         except InputError as error:
             if not (dry and images.is_url(source)):
                 raise
@@ -109,8 +114,17 @@ def _fetch_images(sources: dict[str, str], dry: bool) -> dict[str, bytes]:
     return files
 
 
-def prepare(overrides: Overrides, family: Family, weights: dict[str, str], dry: bool = False) -> Job:
-    """`weights` holds the fingerprints of what the model is loaded from. A `dry` job does without the network."""
+def prepare(
+    overrides: Overrides,
+    family: Family,
+    weights: dict[str, str],
+    dry: bool = False,
+    given_images: Mapping[str, bytes] | None = None,
+) -> Job:
+    """`weights` holds the fingerprints of what the model is loaded from. A `dry` job does without the network.
+
+    `given_images` are files in memory, by the names that `overrides` has in place of their paths.
+    """
     if not overrides.get("prompt", "").strip():
         raise InputError("There is no prompt. Say what the video shows with --prompt.")
     overrides, strategy, strategy_fingerprint = with_strategy(overrides, family)
@@ -118,7 +132,7 @@ def prepare(overrides: Overrides, family: Family, weights: dict[str, str], dry: 
         overrides = overrides | {"seed": draw_seed(overrides["seed"])}
 
     sources = _image_sources(overrides, family)
-    image_files = _fetch_images(sources, dry)
+    image_files = _fetch_images(sources, given_images or {}, dry)
     originals = {name: images.open_image(data, sources[name]) for name, data in image_files.items()}
     aspect = _aspect(originals["image"]) if "image" in originals else None
     settings = resolve(overrides, family, aspect)

@@ -1,10 +1,12 @@
 """A model as it is known before loading: its files, its family, and the settings that loading fixes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fastvideo_cli.jobs.add_ons import Hardware, apply_add_on
 from fastvideo_cli.jobs.job import Job, prepare
+from fastvideo_cli.jobs.loras import LORA_SETTINGS, video_loras
 from fastvideo_cli.jobs.memory import most_replicas
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, flag, notice
@@ -103,15 +105,17 @@ class Model:
             name: read_weight_spec(name, self.checkpoint, self.family, self.settings, self.files) for name in experts
         }
 
-    def job(self, overrides: Overrides) -> Job:
+    def job(self, overrides: Overrides, images: Mapping[str, bytes] | None = None) -> Job:
         """One video: `overrides` merged over the settings that the model was opened with."""
         self._check_needs_no_reload(overrides)
-        load_settings = settings_with(LOAD)
+        loras = video_loras(overrides, self.settings, self.family, self.dry)
+        load_settings = {*settings_with(LOAD), *LORA_SETTINGS}
         per_video = {name: value for name, value in overrides.items() if name not in load_settings}
         # Merging can drop some of these, as `cfg_parallel` when guidance is turned off, so they are put back.
         fixed = {name: value for name, value in self.overrides.items() if name in load_settings}
-        merged = merge(self.overrides, per_video) | fixed
-        return prepare(merged, self.family, self.fingerprints, self.dry)
+        merged = merge(self.overrides, per_video) | fixed | loras.settings
+        job = prepare(merged, self.family, self.fingerprints | loras.fingerprints, self.dry, images)
+        return replace(job, loras=tuple(loras.added))
 
     def _check_needs_no_reload(self, overrides: Overrides) -> None:
         requested = {name: value for name, value in overrides.items() if name in settings_with(LOAD)}

@@ -138,9 +138,17 @@ def _resolve_sampling(overrides: Overrides, family: Family) -> Overrides:
 def _check_weights(overrides: Overrides, family: Family) -> None:
     if overrides.get("weight_dtype") == "fp8" and overrides.get("linear_precision") == "int8":
         raise InputError("--linear-precision int8 holds the weights in int8, so drop --weight-dtype fp8.")
-    for name in ("lora_path_2", "transformer_path_2"):
-        if overrides.get(name) and "transformer_2" not in family.configs:
-            raise InputError(f"{flag(name)} is for a second expert, and this model has one transformer.")
+    _check_has_second_expert("transformer_path_2", overrides, family)
+    check_loras(overrides, family)
+
+
+def _check_has_second_expert(name: str, overrides: Overrides, family: Family) -> None:
+    if overrides.get(name) and "transformer_2" not in family.configs:
+        raise InputError(f"{flag(name)} is for a second expert, and this model has one transformer.")
+
+
+def check_loras(overrides: Overrides, family: Family) -> None:
+    _check_has_second_expert("lora_path_2", overrides, family)
     for path_setting, scale_setting in (("lora_path", "lora_scale"), ("lora_path_2", "lora_scale_2")):
         paths = overrides.get(path_setting, ())
         scales = overrides.get(scale_setting)

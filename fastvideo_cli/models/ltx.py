@@ -92,7 +92,9 @@ class LTXVideo(Family):
         return [TokenInput(transformer.rope, OUTPUT, dim=1), TokenInput(transformer, "timestep", dim=1)]
 
     def unpack(self, latents: Tensor, settings: Settings) -> Tensor:
-        """The pipeline returns tokens."""
+        """Tokens, as most of its pipelines return them, to a video. Anything else is one already."""
+        if latents.ndim != 3:
+            return latents
         _, height, width = self.grid(settings)
         patch_t, patch_h, patch_w = self.patch
         pattern = "b (t h w) (c pt ph pw) -> b c (t pt) (h ph) (w pw)"
@@ -137,7 +139,3 @@ class LTXCondition(LTXVideo):
         if frames * height * width != coordinates.shape[1] or not is_in_order:
             raise InputError("A condition after the first frame adds tokens outside the grid, which is not supported.")
         return frames, height, width
-
-    def unpack(self, latents: Tensor, settings: Settings) -> Tensor:
-        """This pipeline has done it."""
-        return latents

@@ -95,8 +95,8 @@ def extra_files(settings: Settings) -> dict[str, Path]:
     return {name: Path(getattr(settings, name)) for name in EXTRAS if getattr(settings, name)}
 
 
-def _check_extras(video: Path, settings: Settings, key: str) -> None:
-    taken = {video, record_path(video)}
+def check_extras(settings: Settings, key: str, taken: set[Path]) -> None:
+    """`taken` holds the run's other files."""
     for name, path in extra_files(settings).items():
         check_writable(path)
         if path in taken:
@@ -111,7 +111,7 @@ def find_target(settings: Settings, key: str) -> Target:
         _check_named(video, settings, key)
     else:
         video = _choose_in_folder(settings, key)
-    _check_extras(video, settings, key)
+    check_extras(settings, key, taken={video, record_path(video)})
     has_extras = all(path.exists() for path in extra_files(settings).values())
     return Target(video, finished=_holds(video, key) and has_extras and not settings.overwrite)
 

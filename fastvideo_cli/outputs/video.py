@@ -1,8 +1,10 @@
-"""Frames to an H.264 mp4 that browsers play with the right colours."""
+"""Frames to an H.264 mp4 that browsers play with the right colours, and back."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import av
+import numpy as np
 from av.video.reformatter import ColorRange, Colorspace
 from torch import Tensor
 
@@ -25,3 +27,10 @@ def write_mp4(path: Path, frames: Tensor, fps: int, crf: int) -> None:
             frame = frame.reformat(format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())  # flushes the encoder
+
+
+def read_frames(path: Path) -> Iterator[np.ndarray]:
+    """Each is `[H, W, 3]` uint8."""
+    with av.open(str(path)) as container:
+        for frame in container.decode(video=0):
+            yield frame.to_ndarray(format="rgb24")

@@ -104,6 +104,12 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
+def release_cached_memory() -> None:
+    """Give back what the allocators keep of freed tensors."""
+    torch.cuda.empty_cache()
+    return_freed_host_memory()
+
+
 def describe_gpus() -> list[str]:
     if not gpu_count():
         return [f"GPUs: none that torch can use (it is built for CUDA {torch.version.cuda})"]

@@ -96,11 +96,11 @@ def launched_ranks() -> int | None:
     return None
 
 
-def require_launcher(ranks: int) -> None:
+def _require_launcher(ranks: int) -> None:
     if ranks > 1 and launched_ranks() is None:
         raise InputError(
             f"num_gpus is {ranks}, but this is a single process. Start the script with "
-            f"`torchrun --nproc-per-node {ranks}`, or use `fastvideo generate --num-gpus {ranks}`."
+            f"`torchrun --nproc-per-node {ranks}`, or use VideoGenerator, which starts its own ranks."
         )
 
 
@@ -179,7 +179,7 @@ def _new_replica_group(world: Group, replicas: int) -> Group:
 
 
 def init_mesh(device: torch.device, settings: Parallel) -> Mesh:
-    require_launcher(settings.num_gpus)
+    _require_launcher(settings.num_gpus)
     if settings.num_gpus == 1:
         return Mesh(device)
     mesh = build_mesh(device, settings, init_world(device))

@@ -1,1 +1,1 @@
-"""Start ranks, watch over them, and run jobs on them."""
+"""Start ranks, watch over them, keep them warm, and run jobs on them."""

@@ -1,4 +1,4 @@
-"""Hand out work to replicas as each becomes free."""
+"""Under torchrun, hand out work to replicas as each becomes free."""
 
 import pickle
 import threading
@@ -12,15 +12,10 @@ T = TypeVar("T")
 POLL_SECONDS = 0.02  # a blocking wait would hold the store's connection against the thread that fills it
 
 
-def share(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
-    """This replica's share of the first rank's `items`, which may still be arriving. All of its ranks get each."""
+def share(items: Iterable[T], mesh: Mesh) -> Iterable[T]:
+    """A replica's share of the very first rank's `items`, which may still be arriving. Its first rank reads them."""
     one_replica = mesh.replica.size == mesh.world.size
-    own = iter(items) if one_replica else _through_store(items, mesh)
-    while True:
-        item = mesh.replica.run_on_rank0(lambda: next(own, None))
-        if item is None:
-            return
-        yield item
+    return items if one_replica else _through_store(items, mesh)
 
 
 def _then_ends(items: Iterable[T], replicas: int) -> Iterator[T | Exception | None]:
@@ -54,4 +49,6 @@ def _through_store(items: Iterable[T], mesh: Mesh) -> Iterator[T]:
         store.delete_key(key)
         if isinstance(item, Exception):
             raise item
+        if item is None:
+            return
         yield item

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fastvideo_cli.messages import explain
 from fastvideo_cli.parallel.mesh import NO_TIMEOUT
-from fastvideo_cli.pool.launch import Abort
+from fastvideo_cli.pool.rank_main import Abort
 
 HEARTBEAT_SECONDS = 0.5
 

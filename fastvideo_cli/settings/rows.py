@@ -58,7 +58,7 @@ def read_rows(overrides: Overrides) -> list[Row]:
 
 
 def stream_rows() -> Iterator[Row]:
-    """Standard input is opened by its file descriptor, since a worker's `sys.stdin` is closed."""
+    """Standard input is opened anew, since Python cannot exit while a thread is reading `sys.stdin`."""
     with open(0, "rb", closefd=False) as stream:
         for number, data in enumerate(stream, start=1):
             place = f"Standard input, line {number}"

@@ -55,11 +55,11 @@ class Input(SettingsGroup):
 
 class Weights(SettingsGroup):
     lora_path: PathsOrNames | None = setting(
-        None, "FILE", "A LoRA: a path, or owner/repo/file on the Hub. Repeatable.", LOAD, REPEATS
+        None, "FILE", "A LoRA: a path, or owner/repo/file on the Hub. Repeatable.", REPEATS
     )
-    lora_scale: Numbers | None = setting(None, "X", "Its strength, once per LoRA. Default: 1.", LOAD, REPEATS)
-    lora_path_2: PathsOrNames | None = setting(None, "FILE", "A LoRA for the second expert. Repeatable.", LOAD, REPEATS)
-    lora_scale_2: Numbers | None = setting(None, "X", "Its strength, once per LoRA.", LOAD, REPEATS)
+    lora_scale: Numbers | None = setting(None, "X", "Its strength, once per LoRA. Default: 1.", REPEATS)
+    lora_path_2: PathsOrNames | None = setting(None, "FILE", "A LoRA for the second expert. Repeatable.", REPEATS)
+    lora_scale_2: Numbers | None = setting(None, "X", "Its strength, once per LoRA.", REPEATS)
     transformer_path: PathOrName | None = setting(
         None, "FILE", "One safetensors or GGUF file, in place of the model's.", LOAD
     )

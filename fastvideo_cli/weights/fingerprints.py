@@ -1,6 +1,7 @@
 """Short hashes that tell one set of weights from another."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,6 +9,14 @@ from fastvideo_cli.models.checkpoint import Checkpoint, component_classes
 
 SAMPLES = 2048
 SAMPLE_BYTES = 4096
+
+
+def file_version(path: str | Path) -> tuple[int, int, int] | None:
+    """Changes whenever the file does, so it can key a cache."""
+    if not os.path.exists(path):
+        return None
+    status = os.stat(path)
+    return status.st_ino, status.st_ctime_ns, status.st_size
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 
+from cachetools.func import ttl_cache
 from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.file_download import DryRunFileInfo
 
@@ -12,6 +13,7 @@ from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_clas
 
 WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
+FILE_RECHECK_SECONDS = 600
 
 
 def _size(count: int) -> str:
@@ -79,8 +81,9 @@ def fetch_model(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
         snapshot_download(source, revision=revision, allow_patterns=literal(names))
 
 
+@ttl_cache(ttl=FILE_RECHECK_SECONDS)
 def fetch_file(repository: str, name: str, revision: str | None) -> Path:
-    """A LoRA or a transformer's single file."""
+    """A LoRA or a transformer's single file. Cached, since each row of a batch may name the same one."""
     file = hf_hub_download(repository, name, revision=revision, dry_run=True)
     _announce_and_check_space(f"{repository}/{name}", [file])
     return Path(hf_hub_download(repository, name, revision=revision))

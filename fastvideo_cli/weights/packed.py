@@ -56,6 +56,12 @@ def to_fp8(weight: Tensor) -> QuantizedWeight:
     return QuantizedWeight((weight / scale).to(FP8), scale)
 
 
+def add_low_rank(out: Tensor, x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """`out + x @ down.T @ up.T`, in the memory of `out`."""
+    low_rank = F.linear(x, down).reshape(-1, len(down))
+    return out.reshape(-1, len(up)).addmm_(low_rank, up.T).view(out.shape)
+
+
 def _frozen(x: Tensor | None) -> nn.Parameter | None:
     return None if x is None else nn.Parameter(x, requires_grad=False)
 
@@ -87,7 +93,6 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         out = self.multiply(x)
-        if self.up is not None and self.down is not None:
-            low_rank = F.linear(x, self.down).flatten(0, -2)
-            out.view(-1, out.shape[-1]).addmm_(low_rank, self.up.T)
-        return out
+        if self.up is None or self.down is None:
+            return out
+        return add_low_rank(out, x, self.down, self.up)

@@ -3,13 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Container
+from functools import lru_cache
 from pathlib import Path
 
 import torch
 
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
-from fastvideo_cli.models.family import Family
+from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
@@ -130,11 +131,18 @@ def _read_loras(loras: list[tuple[Path, float]], converter: NameConverter, exper
         for name, deltas in lora.deltas.items():
             all_deltas[name] += deltas
         if lora.unused_keys:
-            notice(
-                f"Not applied, of {path.name}: {len(lora.unused_keys)} key(s) that fit nothing here: "
-                f"{_summarise_keys(lora.unused_keys)}."
-            )
+            notice(describe_unused(path, lora.unused_keys))
     return all_deltas
+
+
+def describe_unused(lora: Path, keys: list[str]) -> str:
+    return f"Not applied, of {lora.name}: {len(keys)} key(s) that fit nothing here: {_summarise_keys(keys)}."
+
+
+@lru_cache(maxsize=len(EXPERTS))
+def name_converter(family: Family, expert: str) -> NameConverter:
+    """For the LoRAs that videos add."""
+    return NameConverter(empty_model(family.configs[expert]))
 
 
 def _announce_loras(loras: list[tuple[Path, float]], expert: str) -> None:

@@ -39,5 +39,9 @@ def count(published: Counter[Triple]) -> int:
 
 
 if __name__ == "__main__":
+    from ring_bytes import count as importable_count  # the ranks do not have this script as their `__main__`
+
     steps = [[w for heads in step for w in heads] for path in sys.argv[1:] for step in read_strategy(path).rows]
-    on_ranks(partial(count, Counter(w for step in steps if set(step) != {TILING.tiles} for w in step)), 8, "cpu")
+    on_ranks(
+        partial(importable_count, Counter(w for step in steps if set(step) != {TILING.tiles} for w in step)), 8, "cpu"
+    )

@@ -1,5 +1,6 @@
 """Ranks that die, hang or are only slow."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -17,8 +18,7 @@ from fastvideo_cli import VideoGenerator
 from fastvideo_cli.cli.ranks import on_ranks as run_ranks
 from fastvideo_cli.engine.events import Step
 from fastvideo_cli.messages import Failure, explain
-from fastvideo_cli.pool import launch
-from tests.support import ranks, tiny
+from tests.support import tiny
 from tests.support.interrupting import journal
 from tests.support.oracle import BASE, latents_of
 
@@ -37,11 +37,6 @@ def misbehave(how):
     time.sleep(600)
 
 
-@pytest.fixture
-def quick_workers(monkeypatch):
-    monkeypatch.setattr(launch.multiprocessing, "get_context", lambda _: ranks.CONTEXT)
-
-
 @pytest.mark.parametrize(
     ("how", "message"),
     [
@@ -52,13 +47,13 @@ def quick_workers(monkeypatch):
     ],
 )
 @pytest.mark.slow
-def test_a_rank_that_fails_ends_all(quick_workers, how, message):
+def test_a_rank_that_fails_ends_all(how, message):
     with pytest.raises(Failure, match=message):
         run_ranks(partial(misbehave, how), 3, "cpu", timeout=3)
-    assert not launch.multiprocessing.active_children()
+    assert not multiprocessing.active_children()
 
 
-def test_a_slow_rank_is_no_hang(quick_workers):
+def test_a_slow_rank_is_no_hang():
     assert run_ranks(partial(misbehave, "slow"), 2, "cpu", timeout=2) == 0
 
 
@@ -76,7 +71,7 @@ def hang_between_steps(folder):
 
 @pytest.mark.parametrize("hang", [hang_in_a_step, hang_between_steps])
 @pytest.mark.slow
-def test_a_rank_stuck_in_a_step_times_the_others_out(quick_workers, model, hang):
+def test_a_rank_stuck_in_a_step_times_the_others_out(model, hang):
     with pytest.raises(Failure, match="--timeout"):
         run_ranks(partial(hang, model()), 2, "cpu")
 

@@ -136,7 +136,7 @@ def test_a_videos_state_is_dropped_however_it_ends(model, failure):
 @pytest.mark.parametrize(("kept_bytes", "preparations"), [(batch.KEPT_JOB_BYTES, 3), (batch.BYTES_PER_JOB, 5)])
 def test_a_batch_prepares_each_job_once_unless_it_is_huge(fastvideo, model, monkeypatch, kept_bytes, preparations):
     seeds, prepare = [], Model.job
-    monkeypatch.setattr(Model, "job", lambda self, own: seeds.append(own["seed"]) or prepare(self, own))
+    monkeypatch.setattr(Model, "job", lambda self, own, _: seeds.append(own["seed"]) or prepare(self, own))
     monkeypatch.setattr(batch, "KEPT_JOB_BYTES", kept_bytes)
     result = fastvideo("generate", model_path=model(), **BASE | SMALL | {"prompt": "a dog"}, num_videos_per_prompt=3)
     assert len(seeds) == preparations and len(result.stdout.split()) == 3

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import threading
 import traceback
 from multiprocessing.connection import wait
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from fastvideo_cli.cli import app
+from fastvideo_cli.pool import rank_main
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
@@ -56,6 +58,26 @@ def on_ranks(size, work, *args, timeout=300):
             for process in processes:
                 process.kill()
                 process.join()
+
+
+def _serve_as_worker(control, connection, environment):
+    os.environ.update(environment)
+    rank_main.serve(os.getppid(), control, connection)
+
+
+class ForkedProcess:
+    """In place of `launch.start_process`, whose new interpreter takes seconds to import torch."""
+
+    def __init__(self, *arguments):
+        self.process = CONTEXT.Process(target=_serve_as_worker, args=arguments, daemon=True)
+        self.process.start()
+        self.pid, self.kill = self.process.pid, self.process.kill
+        self.waiting = threading.Lock()
+
+    def wait(self):
+        with self.waiting:
+            self.process.join()
+            return self.process.exitcode
 
 
 def command(args):

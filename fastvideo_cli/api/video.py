@@ -1,0 +1,72 @@
+"""What the Python interface hands back: a finished video, and a step on the way to it."""
+
+from __future__ import annotations
+
+import base64
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fastvideo_cli.engine.events import Done
+from fastvideo_cli.outputs.record import Record, read_record
+from fastvideo_cli.outputs.video import read_frames, write_mp4
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    frames: np.ndarray = field(repr=False)  # `[T, H, W, 3]` uint8
+    path: Path | None  # None with `save_video=False`
+    record: Record = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        """Jupyter calls this. The video is embedded, since a notebook's server may not serve its folder."""
+        data = base64.b64encode(self._mp4()).decode()
+        return f'<video controls autoplay loop muted playsinline src="data:video/mp4;base64,{data}"></video>'
+
+    def _mp4(self) -> bytes:
+        if self.path and self.path.exists() and read_record(self.path).get("key") == self.record["key"]:
+            return self.path.read_bytes()
+        settings = self.record["settings"]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "video.mp4")
+            write_mp4(path, torch.from_numpy(self.frames), settings["fps"], settings["crf"])
+            return path.read_bytes()
+
+
+def video_of(done: Done) -> Video:
+    if done.frames is not None and done.record is not None:
+        return Video(done.frames, done.video, done.record)
+    assert done.video  # it was there already
+    return Video(np.stack(list(read_frames(done.video))), done.video, read_record(done.video))
+
+
+class Step:
+    """A denoising step that has just ended."""
+
+    def __init__(self, index: int, total: int, preview: Callable[[], np.ndarray] | None) -> None:
+        self.index = index  # from 0
+        self.total = total
+        self._make_preview = preview
+        self._preview: np.ndarray | None = None
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"Step(index={self.index}, total={self.total})"
+
+    def preview(self) -> np.ndarray:
+        """The current estimate of the video, small: `[T, H, W, 3]` uint8."""
+        with self._lock:
+            if self._preview is None:
+                if self._make_preview is None:
+                    raise RuntimeError("The job has gone on from this step. Call preview() inside on_step.")
+                self._preview = self._make_preview()
+            return self._preview
+
+    def _expire(self) -> None:
+        with self._lock:
+            self._make_preview = None

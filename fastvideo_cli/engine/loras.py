@@ -1,0 +1,51 @@
+"""The LoRAs that videos add to a loaded model. They stay attached until a video wants others."""
+
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from fastvideo_cli.denoise.adapters import build_adapters
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.parallel.devices import DTYPES
+from fastvideo_cli.weights.lora import LoraDelta, read_lora
+from fastvideo_cli.weights.spec import expert_setting, locate, name_converter
+
+
+class AttachedLoras:
+    def __init__(self, transformers: dict[str, nn.Module], family: Family, device: torch.device) -> None:
+        self.transformers = transformers
+        self.family = family
+        self.device = device
+        self._layers: list[nn.Module] = []
+        self._identity: object = None
+
+    def switch_to(self, job: Job) -> None:
+        identity = job.loras, job.fingerprints.get("lora"), job.fingerprints.get("lora_2")
+        if identity == self._identity:
+            return
+        self._identity = None  # so that the next video starts afresh if this is interrupted
+        for layer in self._layers:
+            vars(layer).pop("forward", None)
+        self._layers.clear()
+
+        dtype = DTYPES[job.settings.dtype]
+        for expert, transformer in self.transformers.items():
+            adapters = build_adapters(transformer, self._read(job, expert), dtype, self.device)
+            self._layers += adapters
+            for layer, adapter in adapters.items():
+                layer.forward = adapter
+        self._identity = identity
+
+    def _read(self, job: Job, expert: str) -> dict[str, list[LoraDelta]]:
+        deltas: dict[str, list[LoraDelta]] = defaultdict(list)
+        for lora in job.loras:
+            if lora.expert != expert:
+                continue
+            path = locate(lora.source, expert_setting("lora_path", expert), fetch=True)
+            assert path is not None
+            converter = name_converter(self.family, expert)
+            for name, of_tensor in read_lora(path, lora.scale, converter, expert).deltas.items():
+                deltas[name] += of_tensor
+        return deltas

@@ -1,0 +1,67 @@
+"""Previews: a linear map from latent channels to RGB, which the VAE calibrates on a sample of the estimate itself.
+
+A map that is fitted on noise gives the wrong colours. A tiny autoencoder would need a download for each family.
+"""
+
+from __future__ import annotations
+
+from math import ceil, sqrt
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from fastvideo_cli.engine.onednn import onednn_convolutions
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+
+SAMPLE_PIXELS = 512  # of a latent frame, about: the most that a fit decodes
+SAMPLE_FRAMES = 2  # a causal VAE treats its first latent frame unlike the others, so the fit uses a second one
+RIDGE = 1e-3  # per pixel; a small frame has fewer pixels than channels
+
+
+class Previewer:
+    """One video's."""
+
+    def __init__(self, vae: ModelMixin, family: Family, settings: Settings, device: torch.device) -> None:
+        self.vae = vae
+        self.family = family
+        self.settings = settings
+        self.device = device
+        self._to_rgb: Tensor | None = None  # `[channels + 1, 3]`
+        self._next_fit = 0  # the estimate changes less and less, so fits grow rarer
+
+    @torch.no_grad()
+    def __call__(self, estimate: Tensor, step: int) -> np.ndarray:
+        """`[T, H, W, 3]` bytes, at the latents' size."""
+        own_noise = torch.Generator("cpu")  # drawing from the video's would change it
+        latents = self.family.vae_input(self.vae, estimate, self.settings, own_noise)
+        if self._to_rgb is None or step >= self._next_fit:
+            self._to_rgb = self._fit(latents)
+            self._next_fit = 2 * step + 1
+        rgb = _with_ones(latents[0]) @ self._to_rgb.to(self.device)
+        return rgb.add(1).mul(127.5).round().clamp(0, 255).byte().cpu().numpy()
+
+    def _fit(self, latents: Tensor) -> Tensor:
+        stride = ceil(sqrt(latents.shape[-2:].numel() / (2 * SAMPLE_PIXELS)))
+        sample = latents[:, :, -SAMPLE_FRAMES:, ::stride, ::stride]
+        with onednn_convolutions(self.device):
+            decoded = self.family.decode(self.vae, sample, self.settings)
+        of_last_latent = decoded[0, :, -self.family.compression[0] :].float().mean(1)
+        colours = F.adaptive_avg_pool2d(of_last_latent, (sample.shape[-2], sample.shape[-1]))
+
+        inputs = _with_ones(sample[0])[-1].flatten(0, 1).cpu().double()
+        targets = rearrange(colours, "c h w -> (h w) c").cpu().double()
+        penalty = RIDGE * len(inputs) * torch.eye(inputs.shape[1], dtype=torch.float64, device="cpu")
+        return torch.linalg.solve(inputs.T @ inputs + penalty, inputs.T @ targets).float()
+
+
+def _with_ones(latents: Tensor) -> Tensor:
+    """`[C, T, H, W]` to `[T, H, W, C + 1]`, where the last channel takes the map's bias."""
+    return F.pad(rearrange(latents.float(), "c t h w -> t h w c"), (0, 1), value=1.0)

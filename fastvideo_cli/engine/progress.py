@@ -1,0 +1,54 @@
+"""Tell whoever waits for a job how far it is, and stop all of its ranks together if they say so."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastvideo_cli.attention.position import Position
+from fastvideo_cli.denoise.hooks import running_generation
+from fastvideo_cli.engine.events import Emit, Event, Started, Step
+from fastvideo_cli.engine.preview import Previewer
+from fastvideo_cli.messages import Cancelled
+from fastvideo_cli.parallel.mesh import Mesh
+
+IsCancelled = Callable[[int], bool]  # by the job's id
+
+
+def never_cancelled(job_id: int) -> bool:
+    return False
+
+
+@dataclass
+class Progress:
+    """Every rank of the replica makes the same calls. Only its first one calls `emit` and `is_cancelled`."""
+
+    job_id: int
+    mesh: Mesh
+    previewer: Previewer
+    emit: Emit
+    is_cancelled: IsCancelled
+
+    def started(self, steps: int) -> None:
+        self._report(Started(self.job_id, steps))
+
+    def step(self, finished: Position) -> None:
+        generation = running_generation()
+
+        def preview() -> np.ndarray:
+            assert generation.estimate is not None
+            return self.previewer(generation.estimate(), finished.step)
+
+        self._report(Step(self.job_id, finished.step, finished.steps, preview))
+
+    def stop_if_cancelled(self) -> None:
+        self._report()
+
+    def _report(self, event: Event | None = None) -> None:
+        def emit_and_ask() -> bool:
+            if event:
+                self.emit(event)
+            return self.is_cancelled(self.job_id)
+
+        if self.mesh.steps.run_on_rank0(emit_and_ask):
+            raise Cancelled

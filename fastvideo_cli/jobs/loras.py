@@ -1,0 +1,110 @@
+"""One video's LoRAs: those that were merged at loading, and those that it adds."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fastvideo_cli.jobs.resolve import check_loras
+from fastvideo_cli.messages import InputError, flag, warn
+from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.weights.fingerprints import file_version, fingerprint_files
+from fastvideo_cli.weights.lora import read_lora
+from fastvideo_cli.weights.spec import describe_unused, expert_setting, locate, name_converter
+
+LORA_SETTINGS = ("lora_path", "lora_scale", "lora_path_2", "lora_scale_2")
+FileVersions = tuple[tuple[Path, object], ...]  # with `file_version`, so that an edited file misses a cache
+
+
+class AddedLora(NamedTuple):
+    expert: str
+    source: str  # as the user gave it
+    scale: float  # for one that is merged too, the difference from the scale that it was merged at
+
+
+@dataclass
+class VideoLoras:
+    """`settings` and `fingerprints` are those of a load that merges them all, so a record can make the video again."""
+
+    settings: Overrides = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    added: list[AddedLora] = field(default_factory=list)
+
+
+def video_loras(overrides: Overrides, loaded: Settings, family: Family, dry: bool) -> VideoLoras:
+    loras = VideoLoras()
+    for expert in EXPERTS:
+        path_setting, scale_setting = expert_setting("lora_path", expert), expert_setting("lora_scale", expert)
+        merged_sources = getattr(loaded, path_setting) or ()
+        merged_scales = getattr(loaded, scale_setting) or (1.0,) * len(merged_sources)
+        named = overrides.get(path_setting, merged_sources)
+        named_scales = overrides.get(scale_setting)
+        check_loras({path_setting: named, scale_setting: named_scales}, family)
+        if merged_sources and not named:
+            raise InputError(
+                f"An empty {flag(path_setting)} asks for no LoRA, but {', '.join(merged_sources)} was merged at "
+                "loading. Load the model without it, and name it for the videos that need it."
+            )
+
+        sources, scales = _combine(merged_sources, merged_scales, named, named_scales)
+        already_applied = [*merged_scales, *[0.0] * (len(sources) - len(merged_sources))]
+        if len(sources) == len(merged_sources) and scales == already_applied:
+            continue
+        loras.settings[path_setting] = tuple(sources)
+        if named_scales or getattr(loaded, scale_setting):
+            loras.settings[scale_setting] = tuple(scales)
+        added = [
+            AddedLora(expert, source, scale - applied)
+            for source, scale, applied in zip(sources, scales, already_applied)
+            if scale != applied
+        ]
+        loras.added += added
+
+        paths = {source: locate(source, path_setting, fetch=not dry) for source in sources}
+        for lora in added:
+            if path := paths[lora.source]:
+                check_fits(path, family, expert)
+        versions = tuple((path, file_version(path)) for source in sources if (path := paths[source]))
+        if len(versions) == len(sources):
+            loras.fingerprints[expert_setting("lora", expert)] = _fingerprint(versions)
+    return loras
+
+
+def _combine(
+    merged: tuple[str, ...], merged_scales: tuple[float, ...], named: tuple[str, ...], scales: tuple[float, ...] | None
+) -> tuple[list[str], list[float]]:
+    """The merged LoRAs, then the others. A merged one that is named again keeps its place, and may get a new scale."""
+    all_sources, all_scales = list(merged), list(merged_scales)
+    not_yet_named = list(range(len(merged)))
+    for number, source in enumerate(named):
+        place = next((place for place in not_yet_named if _is_same_file(merged[place], source)), None)
+        if place is None:
+            all_sources.append(source)
+            all_scales.append(scales[number] if scales else 1.0)
+            continue
+        not_yet_named.remove(place)
+        if scales:
+            all_scales[place] = scales[number]
+    return all_sources, all_scales
+
+
+def _is_same_file(first: str, second: str) -> bool:
+    return Path(first).resolve() == Path(second).resolve()
+
+
+def check_fits(path: Path, family: Family, expert: str) -> None:
+    """Refuse a file of which nothing fits the expert, and give notice of any keys that do not."""
+    if unused := _unused_keys(path, file_version(path), family, expert):
+        warn(describe_unused(path, unused))
+
+
+@lru_cache(maxsize=64)
+def _unused_keys(path: Path, _version: object, family: Family, expert: str) -> list[str]:
+    return read_lora(path, 1.0, name_converter(family, expert), expert).unused_keys
+
+
+@lru_cache(maxsize=64)
+def _fingerprint(versions: FileVersions) -> str:
+    return fingerprint_files(path for path, _ in versions)

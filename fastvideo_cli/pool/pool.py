@@ -1,0 +1,142 @@
+"""A warm pool: ranks in processes of their own, which load a model once and start again after a death."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from weakref import WeakValueDictionary
+
+from fastvideo_cli.engine.events import Done, Emit, Event, Failed, Started, notices_as_events
+from fastvideo_cli.engine.progress import IsCancelled, never_cancelled
+from fastvideo_cli.jobs.batch import Request
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.messages import EXIT_BAD_INPUT, Cancelled, Failure, InputError, Interrupted, RankFailure, RunError
+from fastvideo_cli.pool.launch import Ranks
+from fastvideo_cli.pool.loop import with_place
+from fastvideo_cli.pool.protocol import Disconnected, follow_job, receive, serve_jobs
+
+
+class LoadFailure(Failure):
+    """The ranks did not get as far as taking a job."""
+
+
+class Pool:
+    """Any number of threads may call `run`. Each call takes a replica, or waits for one."""
+
+    def __init__(self, model: Model, samples: Sequence[Job] = ()) -> None:
+        self.model = model
+        self.replicas = model.settings.dp_size
+        self._work = partial(serve_jobs, model, tuple(samples))
+        self._ranks_per_replica = model.settings.num_gpus // self.replicas
+        self._ranks: Ranks | None = None
+        self._loaded: Ranks | None = None  # the same, once they take jobs
+        self._closed = False
+        self._loading = threading.Lock()
+        self._starting = threading.Lock()  # held briefly, so that `close` misses no process and waits for no load
+        self._free_replicas: SimpleQueue[int] = SimpleQueue()
+        self._video_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        for replica in range(self.replicas):
+            self._free_replicas.put(replica)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None and not self._loaded.outcome.done()
+
+    def load(self) -> Ranks:
+        """Start the ranks, unless they run, and wait until they have loaded the model."""
+        with self._loading:
+            if self._loaded is None or not self.is_loaded:
+                self._loaded = self._load_new_ranks()
+            return self._loaded
+
+    def run(self, request: Request, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Done:
+        """As `Engine.run`. It raises `RankFailure` if one of the job's own ranks dies."""
+        with notices_as_events(request.id, with_place(request, emit)):
+            job = request.prepare(self.model)
+        with self._alone_with(job.key), self._free_replica() as replica:
+            outcome = self._run_on(replica, replace(request, job=job, images={}), emit, is_cancelled)
+        if isinstance(outcome, Done):
+            return outcome
+        if outcome.cancelled:
+            raise Cancelled
+        raise InputError(outcome.text) if outcome.status == EXIT_BAD_INPUT else Failure(outcome.text, outcome.status)
+
+    def close(self) -> None:
+        """End the ranks at once. Running jobs keep their journals, and raise `Interrupted`."""
+        with self._starting:
+            self._closed = True
+        if self._ranks:
+            self._ranks.end()
+
+    def _run_on(self, replica: int, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed:
+        """All replicas share one process group, so a death ends them all. The other replicas' jobs resume."""
+        may_have_died_idle = True
+
+        def note_start(event: Event) -> None:
+            nonlocal may_have_died_idle
+            if isinstance(event, Started):
+                may_have_died_idle = False
+            emit(event)
+
+        while True:
+            ranks = self.load()
+            try:
+                return follow_job(self._first_rank(ranks, replica), request, note_start, is_cancelled)
+            except Disconnected:
+                failure = self._cause_of_end(ranks)
+            except BaseException:
+                ranks.end()  # the rank waits for a reply that will not come
+                raise
+            culprit = failure.rank if isinstance(failure, RankFailure) else None
+            in_other_replica = culprit is not None and culprit // self._ranks_per_replica != replica
+            if not in_other_replica and not may_have_died_idle:
+                raise failure
+            may_have_died_idle = False
+
+    def _load_new_ranks(self) -> Ranks:
+        with self._starting:
+            self._check_open()
+            ranks = self._ranks = Ranks(self._work, self.model.settings.num_gpus)
+        try:
+            for worker in ranks.workers:
+                receive(worker.connection)
+        except Disconnected:
+            failure = self._cause_of_end(ranks)
+            raise LoadFailure(failure.text, failure.status) from None
+        except BaseException:
+            ranks.end()
+            raise
+        return ranks
+
+    def _cause_of_end(self, ranks: Ranks) -> Failure:
+        error = ranks.outcome.exception()
+        self._check_open()
+        if not isinstance(error, Failure):
+            raise error or RunError("The ranks have ended.")
+        return error
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Interrupted("The ranks were closed.")
+
+    def _first_rank(self, ranks: Ranks, replica: int) -> Connection:
+        return ranks.workers[replica * self._ranks_per_replica].connection
+
+    def _alone_with(self, key: str) -> threading.Lock:
+        """A second request for one video waits, and then finds it made."""
+        with self._starting:
+            return self._video_locks.setdefault(key, threading.Lock())
+
+    @contextmanager
+    def _free_replica(self) -> Iterator[int]:
+        replica = self._free_replicas.get()
+        try:
+            yield replica
+        finally:
+            self._free_replicas.put(replica)

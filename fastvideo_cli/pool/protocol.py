@@ -1,0 +1,130 @@
+"""What a replica's first rank and the parent say to each other.
+
+The rank says `READY` once. For each request that it then gets, it sends the job's events and its questions, and waits
+for a reply to each. So the job stands still while the parent looks at a step, and stops at that very step.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from enum import Enum, auto
+from functools import partial
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from fastvideo_cli.engine.events import Done, Emit, Event, Failed, Step
+from fastvideo_cli.engine.progress import IsCancelled
+from fastvideo_cli.jobs.batch import Request
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.messages import EXIT_OK, Failure, RunError, explain
+from fastvideo_cli.parallel import devices
+from fastvideo_cli.pool.loading import load_engine
+from fastvideo_cli.pool.loop import run_jobs
+from fastvideo_cli.pool.rank_main import Abort
+from fastvideo_cli.pool.ranks import run_watched
+
+
+class Word(Enum):
+    READY = auto()  # from the rank
+    IS_CANCELLED = auto()  # from the rank. The reply is yes, no, or an error for all ranks to raise
+    NOTED = auto()  # the reply to an event
+    PREVIEW = auto()  # the reply to a `Step`, any number of times before `NOTED`
+
+
+class Disconnected(Exception):
+    """The rank is gone."""
+
+
+# The rank's side
+
+
+def serve_jobs(model: Model, samples: Sequence[Job], abort: Abort, parent: Connection) -> int:
+    """The work of each of a pool's ranks."""
+    work = partial(_load_and_serve, model, samples, parent)
+    return run_watched(work, model.settings.device, model.settings.timeout, abort)
+
+
+def _load_and_serve(model: Model, samples: Sequence[Job], parent: Connection) -> int:
+    engine = load_engine(model, samples)
+    parent.send(Word.READY)
+
+    def requests() -> Iterator[Request]:
+        while True:
+            yield parent.recv()
+
+    def emit(event: Event) -> None:
+        if isinstance(event, Failed):
+            # After some errors a GPU fails all work. That must end this rank, so that a new one starts.
+            devices.synchronize(engine.mesh.device)
+        _send_event(parent, event)
+
+    run_jobs(engine, requests(), emit, lambda _job_id: _ask_if_cancelled(parent))
+    return EXIT_OK
+
+
+def _send_event(parent: Connection, event: Event) -> None:
+    parent.send(event)
+    while parent.recv() is Word.PREVIEW:
+        assert isinstance(event, Step) and event.preview
+        try:
+            parent.send(event.preview())
+        except Exception as error:
+            parent.send(explain(error))
+
+
+def _ask_if_cancelled(parent: Connection) -> bool:
+    parent.send(Word.IS_CANCELLED)
+    reply = parent.recv()
+    if isinstance(reply, RunError):
+        raise reply
+    return reply
+
+
+# The parent's side
+
+
+def follow_job(rank: Connection, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed:
+    """`emit` gets all events but the last, which is returned. A `RunError` from `is_cancelled` fails the job."""
+    _send(rank, request)
+    while True:
+        message = receive(rank)
+        if isinstance(message, Done | Failed):
+            _send(rank, Word.NOTED)
+            return message
+        if message is Word.IS_CANCELLED:
+            _send(rank, _answer(partial(is_cancelled, request.id)))
+            continue
+        assert not isinstance(message, Word | Failure | np.ndarray)
+        emit(replace(message, preview=partial(_fetch_preview, rank)) if isinstance(message, Step) else message)
+        _send(rank, Word.NOTED)
+
+
+def _answer(question: Callable[[], bool]) -> bool | RunError:
+    try:
+        return question()
+    except RunError as error:
+        return error
+
+
+def _fetch_preview(rank: Connection) -> np.ndarray:
+    _send(rank, Word.PREVIEW)
+    reply = receive(rank)
+    if isinstance(reply, Failure):
+        raise reply
+    assert isinstance(reply, np.ndarray)
+    return reply
+
+
+def receive(rank: Connection) -> Event | Word | Failure | np.ndarray:
+    try:
+        return rank.recv()
+    except (EOFError, OSError):
+        raise Disconnected from None
+
+
+def _send(rank: Connection, message: object) -> None:
+    """If the rank is gone, the next `receive` says so."""
+    with suppress(OSError):
+        rank.send(message)
