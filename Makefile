@@ -6,10 +6,13 @@ TORCH ?= torch==2.13.0
 # The Triton that its CUDA build requires. Beside a CPU build, pip would take the newest.
 TRITON ?= $(if $(filter torch==2.13.0,$(TORCH)),triton==3.7.1,triton)
 
-.PHONY: demo test test-quick test-gpu bench-gpu lint install
+.PHONY: demo serve test test-quick test-gpu bench-gpu lint install
 
 demo: install
 	$(BIN)/fastvideo generate --config demo --sp-size 2 --device cpu --output-path outputs/demo.mp4 --overwrite
+
+serve: install
+	$(BIN)/fastvideo serve --config demo --device cpu --output-path outputs/server/
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal

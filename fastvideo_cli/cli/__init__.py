@@ -14,6 +14,7 @@ from fastvideo_cli.cli.flags import GroupedHelp
 from fastvideo_cli.cli.generate import generate
 from fastvideo_cli.cli.plan import plan
 from fastvideo_cli.cli.presets import presets
+from fastvideo_cli.cli.serve import serve
 from fastvideo_cli.cli.strategy import strategy
 
 app = typer.Typer(
@@ -30,6 +31,7 @@ app = typer.Typer(
 # Flags that are not ours reach `read_flags`, which knows FastVideo's and xDiT's.
 ACCEPT_UNKNOWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(generate)
+app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(serve)
 app.command()(presets)
 app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(plan)
 app.command()(calibrate)

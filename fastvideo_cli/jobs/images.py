@@ -13,6 +13,7 @@ from PIL import Image, ImageCms, ImageOps
 from fastvideo_cli.messages import InputError, flag, times
 from fastvideo_cli.settings.documents import MIB, read_up_to
 
+FORMATS = ("JPEG", "PNG", "WEBP")
 MAX_IMAGE_BYTES = 256 * MIB
 MAX_IMAGE_PIXELS = 1 << 27
 # By setting: what stands for the path of an image that has none.
@@ -90,7 +91,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 def open_image(data: bytes, source: str) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG", "WEBP"])
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise ValueError(f"its {times(*image.size)} pixels are over the limit of {MAX_IMAGE_PIXELS:,}")
         return _to_rgb(ImageOps.exif_transpose(image))

@@ -1,6 +1,6 @@
 """Frames to an H.264 mp4 that browsers play with the right colours, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 import av
@@ -29,7 +29,7 @@ def write_mp4(path: Path, frames: Tensor, fps: int, crf: int) -> None:
         container.mux(stream.encode())  # flushes the encoder
 
 
-def read_frames(path: Path) -> Iterator[np.ndarray]:
+def read_frames(path: Path) -> Generator[np.ndarray, None, None]:
     """Each is `[H, W, 3]` uint8."""
     with av.open(str(path)) as container:
         for frame in container.decode(video=0):

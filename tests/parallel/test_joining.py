@@ -16,8 +16,7 @@ from fastvideo_cli import VideoGenerator
 from fastvideo_cli.cli.ranks import on_ranks as run_ranks
 from fastvideo_cli.messages import Failure, InputError
 from fastvideo_cli.parallel import addresses, devices
-from fastvideo_cli.pool import launch
-from tests.support import collectives, pretend_cuda, ranks, tiny
+from tests.support import collectives, pretend_cuda, tiny
 from tests.support.oracle import BASE, error, stock
 from tests.support.paths import SCRIPTS
 from tests.support.ranks import on_ranks
@@ -97,14 +96,8 @@ def test_a_reachable_address_passes(check_node, resolves_to, interface):
     assert check_node(resolves_to, interface) == "192.0.2.2"
 
 
-def serve_with_a_wrong_interface(*args, serve=launch._serve):
-    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
-    serve(*args)
-
-
 def test_ranks_compare_addresses_before_gloo_starts(monkeypatch):
-    monkeypatch.setattr(launch.multiprocessing, "get_context", lambda _: ranks.CONTEXT)
-    monkeypatch.setattr(launch, "_serve", serve_with_a_wrong_interface)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     with pytest.raises(Failure, match=r"has no network interface absent0.*GLOO_SOCKET_IFNAME") as caught:
         run_ranks(int, 2, "cpu")
     assert caught.value.status == 2

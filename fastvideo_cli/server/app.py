@@ -1,0 +1,135 @@
+"""The web application: the routes that are not about one video, the page, and how errors are answered."""
+
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.server import videos
+from fastvideo_cli.server.errors import ApiError, invalid
+from fastvideo_cli.server.guard import TOO_LARGE, Guard
+from fastvideo_cli.server.options import MAX_BODY_BYTES
+from fastvideo_cli.server.runner import Runner
+from fastvideo_cli.server.videos import Server
+
+STATIC = Path(__file__).with_name("static")
+STARTED_AT = int(time.time())
+EXPECTED_ERRORS = (
+    ApiError,
+    InputError,
+    RequestValidationError,
+    HTTPException,
+    ClientDisconnect,
+    sqlite3.OperationalError,
+)
+router = APIRouter()
+
+
+def make_app(runner: Runner, on_failure: Callable[[], None]) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
+        # Here, since uvicorn raises SIGTERM again once it has shut down, which would skip a `finally` around it.
+        runner.start(on_failure)
+        yield
+        runner.stop()
+        runner.store.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    app.state.runner = runner
+    app.include_router(videos.router)
+    app.include_router(router)
+    app.mount("/static", StaticFiles(directory=STATIC))
+    for kind in (*EXPECTED_ERRORS, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)  # for a body of no stated length
+    app.add_middleware(Guard, options=runner.catalogue.options)
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    runner: Runner = request.app.state.runner
+    match error:
+        case ApiError():
+            reply = error
+        case InputError():
+            reply = invalid(runner.catalogue.for_clients(str(error)))
+        case RequestValidationError():
+            problem = error.errors()[0]
+            name = str(problem["loc"][-1])
+            reply = invalid(f"{name}: {problem['msg']}.", name)
+        case HTTPException(status_code=413):
+            reply = ApiError(413, "request_too_large", TOO_LARGE)
+        case HTTPException():
+            reply = ApiError(error.status_code, "invalid_request", error.detail, headers=error.headers)
+        case ClientDisconnect():
+            reply = invalid("The request ended early.")
+        case sqlite3.OperationalError():
+            runner.say(f"Error: The jobs cannot be stored: {error}.")
+            reply = ApiError(503, "storage_failed", f"Nothing was changed, since the jobs cannot be stored: {error}.")
+        case _:
+            reply = ApiError(500, "server_error", "The server failed. Its output says why.")
+    return reply.response()
+
+
+@router.get("/")
+async def page() -> Response:
+    return FileResponse(STATIC / "index.html")
+
+
+@router.get("/health")
+async def health(runner: Server) -> Response:
+    """Jobs are accepted whether or not the model is loaded."""
+    return JSONResponse({"status": "ok", "ready": runner.pool.is_loaded})
+
+
+@router.get("/health/ready")
+async def ready(runner: Server) -> Response:
+    if not runner.pool.is_loaded:
+        raise ApiError(503, "loading", "The model is loading.")
+    return await health(runner)
+
+
+@router.get("/metrics")
+async def metrics(runner: Server) -> Response:
+    return Response(generate_latest(runner.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/models")
+async def list_models(runner: Server) -> Response:
+    return JSONResponse({"object": "list", "data": [_model(runner)]})
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, runner: Server) -> Response:
+    if name != runner.catalogue.model_name:
+        raise ApiError(404, "model_not_found", f"This server has only {runner.catalogue.model_name}.")
+    return JSONResponse(_model(runner))
+
+
+def _model(runner: Runner) -> dict[str, Any]:
+    catalogue = runner.catalogue
+    family, settings = catalogue.model.family, catalogue.model.settings
+    return {
+        "id": catalogue.model_name,
+        "object": "model",
+        "created": STARTED_AT,
+        "owned_by": "fastvideo",
+        "defaults": settings.model_dump(
+            include={"prompt", "width", "height", "num_frames", "fps", "num_inference_steps"}
+        ),
+        "input_reference": family.image,
+        "last_image": family.last_image,
+        "loras": list(catalogue.options.loras),
+    }

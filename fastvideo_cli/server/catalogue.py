@@ -1,0 +1,131 @@
+"""What this server offers: its model, defaults and LoRAs. It turns a client's order into a job."""
+
+import io
+import os
+import re
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+
+from PIL import Image
+
+from fastvideo_cli.jobs.batch import Request
+from fastvideo_cli.jobs.images import FORMATS, IN_MEMORY
+from fastvideo_cli.jobs.job import draw_seed
+from fastvideo_cli.jobs.loras import check_fits
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.resolve import check_loras
+from fastvideo_cli.messages import InputError, notices_to, times
+from fastvideo_cli.models.family import EXPERTS
+from fastvideo_cli.server.fields import FIELDS, IMAGE_FIELDS
+from fastvideo_cli.server.options import MAX_SIDE, MAX_STEPS, MAX_UPLOAD_PIXELS, Options
+from fastvideo_cli.server.store import Order
+from fastvideo_cli.settings.overrides import Overrides, read_keywords
+from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.weights.spec import expert_setting, locate
+
+# What a reply says of a video. A job keeps these even if the server starts again with other defaults.
+PINNED = {"seed", "height", "width", "num_frames", "fps", "num_inference_steps"}
+FIELD_OF_SETTING = {setting: field for field, setting in IMAGE_FIELDS.items()}
+
+
+class Catalogue:
+    def __init__(self, model: Model, options: Options) -> None:
+        self.model = model
+        self.options = options
+        source = model.checkpoint.source
+        self.model_name = Path(source).name if os.path.isabs(source) else source
+        self._preparing = threading.Lock()  # one large image in memory at a time
+        self._lora_files = [self._check_lora(*lora) for files in options.loras.values() for lora in files.items()]
+        try:
+            self._check_size(model.settings)
+        except InputError as error:
+            raise InputError(f"The server's own defaults are over its limits. {error}") from None
+
+    def accept(self, order: Order) -> tuple[Order, list[str]]:
+        """The order as it is stored, with its seed and size, and the notices about it. Raises `InputError`."""
+        seed = (self.model.overrides | order.settings).get("seed", -1)
+        with notices_to(lambda _: None):
+            order = replace(order, settings=order.settings | {"seed": draw_seed(seed)})
+        self._check_size(self.model.settings.model_copy(update=order.settings))  # before an image is scaled to it
+        for setting, data in order.images.items():
+            _check_upload(FIELD_OF_SETTING[setting], data)
+
+        notices: list[str] = []
+        with self._preparing, notices_to(notices.append):
+            settings = self.request(order).prepare(self.model).settings
+        self._check_size(settings)
+        pinned = order.settings | settings.model_dump(include=PINNED)
+        return replace(order, settings=pinned), [self.for_clients(text) for text in notices]
+
+    def request(self, order: Order, video: Path | None = None) -> Request:
+        settings = order.settings | self._lora_settings(order) | {name: IN_MEMORY[name] for name in order.images}
+        images = {IN_MEMORY[name]: data for name, data in order.images.items()}
+        # The name is this job's alone, so whatever is there was left by an attempt at it.
+        return Request(0, read_keywords(settings | {"output_path": video, "overwrite": True}), images=images)
+
+    def for_clients(self, text: str) -> str:
+        """A message in the names of the fields, without a traceback or this machine's folders."""
+        text = text.partition("\n\nIt arose here")[0]
+        for folder in self._private_folders():
+            text = text.replace(folder.rstrip(os.sep) + os.sep, "")
+        for setting, field in FIELD_OF_SETTING.items():
+            text = text.replace(IN_MEMORY[setting], field)
+        return re.sub(r"--[a-z0-9-]+", _as_field, text)
+
+    def _private_folders(self) -> list[str]:
+        """The longest first."""
+        paths = [self.model.checkpoint.folder, *self._lora_files, os.path.join(self.model.settings.output_path, "x")]
+        for value in self.model.overrides.values():
+            paths += value if isinstance(value, tuple) else [value]
+        folders = {os.path.dirname(path) for path in map(str, paths) if os.path.isabs(path)}
+        return sorted(folders - {os.sep}, key=len, reverse=True)
+
+    def _lora_settings(self, order: Order) -> Overrides:
+        for name in order.loras:
+            if name not in self.options.loras:
+                offered = ", ".join(self.options.loras) or "none"
+                raise InputError(f"lora is {name[:100]!r}, but this server has these: {offered}.")
+        settings: Overrides = {}
+        for expert in EXPERTS:
+            names = [name for name in order.loras if expert in self.options.loras[name]]
+            if names:
+                settings[expert_setting("lora_path", expert)] = [self.options.loras[name][expert] for name in names]
+            if names and None not in order.loras.values():
+                settings[expert_setting("lora_scale", expert)] = [order.loras[name] for name in names]
+        return settings
+
+    def _check_lora(self, expert: str, source: str) -> Path:
+        setting = expert_setting("lora_path", expert)
+        check_loras({setting: (source,)}, self.model.family)
+        path = locate(source, setting, fetch=True)
+        assert path is not None
+        check_fits(path, self.model.family, expert)
+        return path
+
+    def _check_size(self, settings: Settings) -> None:
+        sizes = settings.width, settings.height, settings.num_frames
+        if max(settings.width, settings.height) > MAX_SIDE:
+            raise InputError(f"The size is {times(*sizes[:2])}, and the limit is {MAX_SIDE} pixels a side.")
+        if prod(sizes) > self.options.max_pixels:
+            raise InputError(
+                f"{times(*sizes)} (width, height, frames) is over the limit of {self.options.max_pixels:,} pixels."
+            )
+        if settings.num_inference_steps > MAX_STEPS:
+            raise InputError(f"The video has {settings.num_inference_steps} steps, and the limit is {MAX_STEPS}.")
+
+
+def _check_upload(field: str, data: bytes) -> None:
+    """From its header alone. Preparing the job explains any other fault."""
+    with suppress(OSError, SyntaxError, Image.DecompressionBombError):
+        size = Image.open(io.BytesIO(data), formats=FORMATS).size
+        if prod(size) > MAX_UPLOAD_PIXELS:
+            raise InputError(f"{field} has {times(*size)} pixels, and the limit is {MAX_UPLOAD_PIXELS:,}.")
+
+
+def _as_field(flag: re.Match[str]) -> str:
+    setting = flag[0].removeprefix("--").replace("-", "_")
+    field = FIELD_OF_SETTING.get(setting, setting)
+    return field if field in FIELDS else flag[0]

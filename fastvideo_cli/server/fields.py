@@ -1,0 +1,137 @@
+"""A client's fields, read as an order. Only what is listed here gets through, and none of it names a file."""
+
+import math
+import re
+import reprlib
+from collections import defaultdict
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.server.errors import ApiError, invalid
+from fastvideo_cli.server.options import MAX_LORAS, MAX_TEXT_LENGTH
+from fastvideo_cli.server.store import Order
+from fastvideo_cli.settings.documents import Entry
+from fastvideo_cli.settings.overrides import Overrides, read_overrides, read_value
+
+SETTING_FIELDS = (
+    "prompt",
+    "negative_prompt",
+    "seed",
+    "height",
+    "width",
+    "num_frames",
+    "fps",
+    "crf",
+    "num_inference_steps",
+    "timesteps",
+    "scheduler",
+    "flow_shift",
+    "guidance_scale",
+    "guidance_scale_2",
+    "guidance_schedule",
+    "embedded_cfg_scale",
+    "boundary_ratio",
+    "decode_timestep",
+    "decode_noise_scale",
+    "attention",
+    "density",
+    "tile_score",
+    "vsa_sparsity",
+    "window",
+    "max_attention_error",
+    "dense_steps",
+    "cache_threshold",
+)
+IMAGE_FIELDS = {"input_reference": "image_path", "last_image": "last_image_path"}  # with their settings
+FIELDS = ("model", "size", "seconds", "lora", "lora_scale", *IMAGE_FIELDS, *SETTING_FIELDS)
+LIST_FIELDS = ("lora", "lora_scale", "timesteps", "window")
+SIZE = re.compile(r"\s*([0-9]{1,6})\s*[xX×]\s*([0-9]{1,6})\s*")
+
+Value = str | bytes  # text, or an uploaded file
+
+
+def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], default_fps: int) -> Order:
+    """A list comes as a repeated field, perhaps with `[]` after its name."""
+    texts: dict[str, list[str]] = defaultdict(list)
+    images: dict[str, bytes] = {}
+    for key, value in pairs:
+        name = key.removesuffix("[]")
+        _check_field(name, value, repeated=name in texts or IMAGE_FIELDS.get(name) in images)
+        if isinstance(value, bytes):
+            images[IMAGE_FIELDS[name]] = value
+        else:
+            texts[name].append(value)
+    single = {name: ",".join(values) for name, values in texts.items()}
+
+    if not single.get("prompt", "").strip():
+        raise ApiError(400, "missing_required_parameter", "There is no prompt. Say what the video shows.", "prompt")
+    served, *aliases = model_names
+    if single.get("model", served) not in (served, *aliases):
+        message = f"model is {reprlib.repr(single['model'])}, but this server has only {served}."
+        raise ApiError(400, "model_not_found", message, "model")
+
+    entries = [Entry(name, value, place=name) for name, value in single.items() if name in SETTING_FIELDS]
+    if "size" in single:
+        entries += _size_entries(single["size"])
+    if "seconds" in single:
+        fps = _read("fps", single.get("fps", default_fps), "fps")
+        entries.append(Entry("num_frames", _frames(single["seconds"], fps), place="num_frames (from seconds)"))
+    return Order(_read_settings(entries), _read_loras(texts["lora"], texts["lora_scale"]), images)
+
+
+def _check_field(name: str, value: Value, repeated: bool) -> None:
+    image_field = name.partition("[")[0]
+    if image_field in IMAGE_FIELDS and not isinstance(value, bytes):
+        raise invalid(f"{image_field} must be an uploaded file. This server reads no paths or URLs.", image_field)
+    if name not in FIELDS:
+        nearest = get_close_matches(name[:100], FIELDS, n=1)
+        hint = f"The nearest is {nearest[0]}." if nearest else f"These are: {', '.join(FIELDS)}."
+        raise ApiError(400, "unknown_parameter", f"{name[:100]!a} is not a field. {hint}")
+    if repeated and name not in LIST_FIELDS:
+        raise invalid(f"{name} is given twice.", name)
+    if name not in IMAGE_FIELDS and isinstance(value, bytes):
+        raise invalid(f"{name} must be text, not a file.", name)
+    if isinstance(value, str) and len(value) > MAX_TEXT_LENGTH:
+        raise invalid(f"{name} has {len(value):,} characters, and the limit is {MAX_TEXT_LENGTH:,}.", name)
+
+
+def _size_entries(size: str) -> list[Entry]:
+    match = SIZE.fullmatch(size)
+    if not match:
+        raise invalid(f"size is {reprlib.repr(size)}, but needs the width and then the height, like 1280x720.", "size")
+    return [Entry(name, side, place=f"{name} (from size)") for name, side in zip(("width", "height"), match.groups())]
+
+
+def _frames(seconds: str, fps: int) -> int:
+    """From the first frame to the last, so that 5 seconds at 16 a second are Wan's 81 frames."""
+    try:
+        duration = float(seconds)
+    except ValueError:
+        duration = math.nan
+    if not 0 < duration < 1e6:
+        raise invalid(f"seconds is {reprlib.repr(seconds)}, but needs a number above 0.", "seconds")
+    return round(duration * fps) + 1
+
+
+def _read_loras(names: list[str], scales: list[str]) -> dict[str, float | None]:
+    if scales and len(scales) != len(names):
+        raise invalid("Give one lora_scale for each lora, or none.", "lora_scale")
+    if len(set(names)) != len(names) or len(names) > MAX_LORAS:
+        raise invalid(f"lora takes up to {MAX_LORAS} names, each once.", "lora")
+    return dict(zip(names, _read("lora_scale", scales, "lora_scale") or [None] * len(names)))
+
+
+def _read(setting: str, value: object, field: str) -> Any:
+    try:
+        return read_value(setting, value, field)
+    except InputError as error:
+        raise invalid(str(error), field) from None
+
+
+def _read_settings(entries: list[Entry]) -> Overrides:
+    try:
+        return read_overrides(entries)
+    except InputError as error:
+        raise invalid(str(error)) from None

@@ -1,0 +1,77 @@
+"""Check the operator's settings, open the port and the jobs, and serve until a signal comes."""
+
+import ipaddress
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.resolve import resolve_machine
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.checkpoint import open_checkpoint
+from fastvideo_cli.outputs.target import named_file
+from fastvideo_cli.parallel.devices import check_device
+from fastvideo_cli.parallel.mesh import launched_ranks
+from fastvideo_cli.server.app import make_app
+from fastvideo_cli.server.catalogue import Catalogue
+from fastvideo_cli.server.options import Options
+from fastvideo_cli.server.runner import Runner
+from fastvideo_cli.server.store import Store
+from fastvideo_cli.settings.overrides import Overrides
+
+SHUTDOWN_SECONDS = 1  # for the requests that are under way
+
+
+def run_server(overrides: Overrides, options: Options, say: Callable[[str], None]) -> None:
+    with listen(options) as listener:
+        runner = open_runner(overrides, options, say)
+        server = make_server(runner)
+        host, port, *_ = listener.getsockname()
+        address = f"[{host}]" if listener.family == socket.AF_INET6 else host
+        say(f"Serving {runner.catalogue.model_name} at http://{address}:{port}, with the jobs in {runner.store.folder}")
+        server.run([listener])
+    if runner.failure:
+        raise runner.failure
+
+
+def listen(options: Options) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
+        if not options.api_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(
+                f"--host {options.host} lets other machines in, so it needs --api-key, or FASTVIDEO_API_KEY."
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot listen on --host {options.host!r} --port {options.port}: {reason}.") from None
+    # asyncio sets this only on sockets of its own. Without it, a reply's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def open_runner(overrides: Overrides, options: Options, say: Callable[[str], None]) -> Runner:
+    if launched_ranks():
+        raise InputError("The server starts its own ranks. Run it without torchrun, and give --num-gpus.")
+    overrides = resolve_machine(overrides)
+    check_device(overrides["device"], overrides["num_gpus"])
+    model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
+    if named_file(model.settings.output_path):
+        raise InputError(f"--output-path {model.settings.output_path} names one video. A server needs a folder.")
+    catalogue = Catalogue(model, options)
+    store = Store(Path(model.settings.output_path))
+    model.fetch()
+    return Runner(catalogue, store, say)
+
+
+def make_server(runner: Runner) -> uvicorn.Server:
+    def stop() -> None:
+        server.should_exit = True
+
+    config = uvicorn.Config(
+        make_app(runner, on_failure=stop), ws="none", log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+    )
+    server = uvicorn.Server(config)
+    return server

@@ -1,0 +1,29 @@
+"""Thumbnails and previews, as WebP."""
+
+import io
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fastvideo_cli.outputs.video import read_frames
+
+THUMBNAIL_SIDE = 640
+
+
+def thumbnail(video: Path) -> bytes:
+    with closing(read_frames(video)) as frames:
+        image = Image.fromarray(next(frames))
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    file = io.BytesIO()
+    image.save(file, "WEBP")
+    return file.getvalue()
+
+
+def animation(frames: np.ndarray, seconds: float) -> bytes:
+    first, *others = map(Image.fromarray, frames)
+    file = io.BytesIO()
+    milliseconds = round(1000 * seconds / len(frames))
+    first.save(file, "WEBP", save_all=True, append_images=others, duration=milliseconds, loop=0, quality=90, method=0)
+    return file.getvalue()

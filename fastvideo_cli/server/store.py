@@ -1,0 +1,241 @@
+"""The jobs, in SQLite. docs/formats.md describes the database.
+
+A job that is running is stored as queued, so after a kill there is nothing to repair.
+"""
+
+import json
+import secrets
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.outputs.files import check_writable
+from fastvideo_cli.outputs.record import record_path
+from fastvideo_cli.outputs.target import workspace
+
+STORE_VERSION = 1
+FILE_NAME = "jobs.sqlite3"
+SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY,
+    model TEXT NOT NULL,
+    status TEXT NOT NULL,
+    settings TEXT NOT NULL,
+    loras TEXT NOT NULL,
+    notices TEXT NOT NULL,
+    idempotency_key TEXT UNIQUE,
+    created_at REAL NOT NULL,
+    ended_at REAL,
+    error_code TEXT,
+    error_message TEXT,
+    rank_deaths INTEGER NOT NULL DEFAULT 0,
+    journalled_steps INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX jobs_by_status ON jobs (status, model);
+CREATE TABLE images (
+    job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    setting TEXT NOT NULL,
+    data BLOB NOT NULL,
+    PRIMARY KEY (job, setting)
+);
+PRAGMA user_version = {STORE_VERSION};
+COMMIT;
+"""
+JSON_COLUMNS = ("settings", "loras", "notices")
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a client asks for."""
+
+    settings: dict[str, Any]
+    loras: dict[str, float | None]  # scales, all or none, by the names that the operator gave
+    images: Mapping[str, bytes]  # by setting
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    id: str
+    model: str
+    status: str  # queued, completed or failed; or deleted, until its files are gone
+    settings: dict[str, Any]
+    loras: dict[str, float | None]
+    notices: list[str]
+    idempotency_key: str | None
+    created_at: float
+    ended_at: float | None
+    error_code: str | None
+    error_message: str | None
+    rank_deaths: int  # in a row, with no new step journalled
+    journalled_steps: int  # at the last of them
+
+
+class QueueFull(Exception):
+    pass
+
+
+class Store:
+    """For any thread. A write is on the disk when its call returns, and a read never waits for one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        path = folder / FILE_NAME
+        check_writable(path)
+        folder.mkdir(parents=True, exist_ok=True)
+        self._owner = FileLock(folder / f".{FILE_NAME}.lock", thread_local=False)
+        try:
+            self._owner.acquire(timeout=1)
+        except Timeout:
+            raise InputError(f"Another server keeps its jobs in {folder}. Choose another --output-path.") from None
+        try:
+            self._writer = _connect(path)
+            _create_or_check(self._writer, path)
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"Cannot open the jobs in {path}: {error}. The file is left as it is.") from None
+        self._reader = _connect(path)
+        self._writing = threading.Lock()
+        self._reading = threading.Lock()
+
+    def close(self) -> None:
+        with self._writing, self._reading:
+            self._reader.close()
+            self._writer.close()
+        self._owner.release()
+
+    def video_path(self, job_id: str) -> Path:
+        return self.folder / f"{job_id}.mp4"
+
+    # Reading
+
+    def get(self, job_id: str) -> StoredJob | None:
+        return next(iter(self._jobs("id = ? AND status != 'deleted'", job_id)), None)
+
+    def with_idempotency_key(self, key: str | None) -> StoredJob | None:
+        return next(iter(self._jobs("idempotency_key = ?", key)), None)
+
+    def page(self, after: str | None, limit: int, ascending: bool) -> list[StoredJob]:
+        """Ids sort by time, so `after` may be that of a job which has since been deleted."""
+        comparison, direction = (">", "ASC") if ascending else ("<", "DESC")
+        follows = f"(?1 IS NULL OR id {comparison} ?1)"
+        return self._jobs(f"status != 'deleted' AND {follows} ORDER BY id {direction} LIMIT ?2", after, limit)
+
+    def queued(self, model: str, limit: int) -> list[StoredJob]:
+        return self._jobs("status = 'queued' AND model = ? ORDER BY rowid LIMIT ?", model, limit)
+
+    def ended_before(self, moment: float) -> list[str]:
+        return [job_id for (job_id,) in self._rows("SELECT id FROM jobs WHERE ended_at < ?", moment)]
+
+    def deleted(self) -> list[str]:
+        return [job_id for (job_id,) in self._rows("SELECT id FROM jobs WHERE status = 'deleted'")]
+
+    def queue_lengths(self) -> dict[str, int]:
+        """By model."""
+        rows = self._rows("SELECT model, count(*) AS jobs FROM jobs WHERE status = 'queued' GROUP BY model")
+        return {row["model"]: row["jobs"] for row in rows}
+
+    def order_of(self, job: StoredJob) -> Order:
+        rows = self._rows("SELECT setting, data FROM images WHERE job = ?", job.id)
+        return Order(job.settings, job.loras, {row["setting"]: row["data"] for row in rows})
+
+    # Writing
+
+    def add(self, model: str, order: Order, notices: Sequence[str], key: str | None, max_queue: int) -> StoredJob:
+        """Gives the earlier job instead, if there is one with this idempotency key."""
+        with self._transaction() as database:
+            if earlier := self.with_idempotency_key(key):
+                return earlier
+            if self.queue_lengths().get(model, 0) >= max_queue:
+                raise QueueFull
+            job_id = f"video_{time.time_ns():016x}{secrets.token_hex(8)}"
+            as_json = map(json.dumps, (order.settings, order.loras, notices))
+            (row,) = database.execute(
+                "INSERT INTO jobs (id, model, status, settings, loras, notices, idempotency_key, created_at) "
+                "VALUES (?, ?, 'queued', ?, ?, ?, ?, ?) RETURNING *",
+                (job_id, model, *as_json, key, time.time()),
+            ).fetchall()
+            database.executemany("INSERT INTO images VALUES (?, ?, ?)", [(job_id, *x) for x in order.images.items()])
+        return _job_of(row)
+
+    def complete(self, job_id: str, notices: Sequence[str]) -> None:
+        self._update_queued(job_id, status="completed", ended_at=time.time(), notices=json.dumps(notices))
+
+    def fail(self, job_id: str, code: str, message: str) -> None:
+        self._update_queued(job_id, status="failed", ended_at=time.time(), error_code=code, error_message=message)
+        self._remove_files(job_id)
+
+    def count_rank_death(self, job: StoredJob, journalled_steps: int) -> int:
+        """Gives the number in a row with no new step journalled."""
+        deaths = 0 if journalled_steps > job.journalled_steps else job.rank_deaths + 1
+        self._update_queued(job.id, rank_deaths=deaths, journalled_steps=max(journalled_steps, job.journalled_steps))
+        return deaths
+
+    def delete(self, job_id: str) -> bool:
+        """Hide the job at once. `purge` must follow, when no rank writes its files any more."""
+        with self._transaction() as database:
+            change = "SET status = 'deleted', idempotency_key = NULL, ended_at = NULL"
+            return (
+                database.execute(f"UPDATE jobs {change} WHERE id = ? AND status != 'deleted'", (job_id,)).rowcount > 0
+            )
+
+    def purge(self, job_id: str) -> None:
+        self._remove_files(job_id)
+        with self._transaction() as database:
+            database.execute("DELETE FROM jobs WHERE id = ?", (job_id,))
+
+    def _remove_files(self, job_id: str) -> None:
+        video = self.video_path(job_id)
+        video.unlink(missing_ok=True)
+        record_path(video).unlink(missing_ok=True)
+        shutil.rmtree(workspace(video), ignore_errors=True)
+
+    def _update_queued(self, job_id: str, **columns: object) -> None:
+        assignments = ", ".join(f"{name} = ?" for name in columns)
+        with self._transaction() as database:
+            statement = f"UPDATE jobs SET {assignments} WHERE id = ? AND status = 'queued'"
+            database.execute(statement, (*columns.values(), job_id))
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._writing, self._writer:
+            yield self._writer
+
+    def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with self._reading:
+            return self._reader.execute(query, values).fetchall()
+
+    def _jobs(self, condition: str, *values: object) -> list[StoredJob]:
+        return [_job_of(row) for row in self._rows(f"SELECT * FROM jobs WHERE {condition}", *values)]
+
+
+def _job_of(row: sqlite3.Row) -> StoredJob:
+    return StoredJob(**dict(row) | {name: json.loads(row[name]) for name in JSON_COLUMNS})
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, check_same_thread=False)
+    connection.row_factory = sqlite3.Row
+    connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA foreign_keys = ON")
+    return connection
+
+
+def _create_or_check(connection: sqlite3.Connection, path: Path) -> None:
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > STORE_VERSION:
+        raise InputError(
+            f"{path} is a job store of format {version}, and this release reads format {STORE_VERSION}. "
+            "Upgrade fastvideo-cli."
+        )
+    if version == 0:
+        connection.executescript(SCHEMA)
+    connection.execute("PRAGMA journal_mode = WAL")

@@ -1,0 +1,230 @@
+"""The Videos API, through the `openai` package and as other clients may get it wrong."""
+
+import io
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.oracle import BASE, record, stock_pipeline
+from tests.support.serving import WAIT, serving, until
+from tests.support.variants import SMALL, VARIANTS
+from tests.support.weight_files import write_lora
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+PROMPT = BASE["prompt"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("server")
+
+
+@pytest.fixture(scope="module")
+def running_server(model, folder):
+    write_lora(str(folder / "ink.safetensors"), stock_pipeline(model()).transformer)
+    loras = {"ink": {"transformer": str(folder / "ink.safetensors")}}
+    settings = BASE | SMALL | {"model_path": model(), "output_path": folder / "videos"}
+    with serving(settings, loras=loras, max_queue=5) as server:
+        yield server
+
+
+@pytest.fixture
+def server(running_server):
+    yield running_server
+    for video in running_server.openai.videos.list(limit=2):  # so pages follow an id that is deleted
+        running_server.openai.videos.delete(video.id)
+    folder = running_server.runner.store.folder
+    until(lambda: not running_server.runner.running and all("jobs.sqlite3" in name for name in os.listdir(folder)))
+
+
+@pytest.fixture
+def commands_video(fastvideo, model):
+    return lambda **settings: Path(
+        fastvideo("generate", **{"model_path": model()} | BASE | SMALL | settings).stdout.strip()
+    )
+
+
+def test_the_openai_client_gets_the_commands_video(server, commands_video):
+    videos = server.openai.videos
+    extra = {"seed": 3, "fps": 4, "guidance_scale": 2.5, "timesteps": [900, 500]}
+    video = videos.create_and_poll(
+        model="wan-model", prompt=PROMPT, size="96x32", seconds="1", extra_body=extra, poll_interval_ms=10
+    )
+    assert (video.status, video.progress, video.size, video.seconds, video.seed) == ("completed", 100, "96x32", "1", 3)
+    assert video.error is None and video.expires_at is None and video.created_at <= video.completed_at
+
+    expected = commands_video(
+        **extra | {"timesteps": "900,500"}, width=96, height=32, num_frames=5, num_inference_steps=2
+    )
+    assert videos.download_content(video.id).read() == expected.read_bytes()
+    assert record(server.path({"id": video.id}))["latents"] == record(expected)["latents"]
+    assert Image.open(io.BytesIO(videos.download_content(video.id, variant="thumbnail").read())).size == (96, 32)
+    assert [model.id for model in server.openai.models.list()] == [server.openai.models.retrieve("wan-model").id]
+
+    assert videos.delete(video.id).deleted
+    for gone in (videos.retrieve, videos.delete, videos.download_content):
+        with pytest.raises(openai.NotFoundError):
+            gone(video.id)
+
+
+def test_lists_come_in_pages_and_seeds_are_drawn_and_kept(server):
+    made = [server.create() for _ in range(5)]
+    ids = [video["id"] for video in made]
+    assert [video.id for video in server.openai.videos.list(limit=2, order="asc")] == ids
+    assert [video.id for video in server.openai.videos.list(limit=2)] == ids[::-1]
+    assert len({video["seed"] for video in made}) == 5
+    assert [record(server.path(server.ended(video)))["settings"]["seed"] for video in made] == [v["seed"] for v in made]
+    for query in ("limit=0", "limit=101", "order=up", "after=../x"):
+        assert server.http.get(f"/v1/videos?{query}").json()["error"]["param"] == query.partition("=")[0]
+
+
+def test_progress_previews_and_cancelling(server):
+    previews = []
+
+    def look(_index):
+        reply = server.http.get(f"/v1/videos/{next(iter(server.runner.running))}/preview")
+        previews.append(reply.content and (Image.open(io.BytesIO(reply.content)).size, reply.headers["x-step"]))
+
+    with server.at_each_step(look), server.held_at(1) as reached:
+        running, queued = server.create(), server.create()
+        assert reached.wait(WAIT) and previews == [b"", ((10, 6), "2")]
+        assert [(now["status"], now["progress"]) for now in map(server.status, (running, queued))] == [
+            ("in_progress", 63),
+            ("queued", 0),
+        ]
+        assert server.http.get(f"/v1/videos/{running['id']}/content").json()["error"]["code"] == "video_not_ready"
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        gauges = {family.name: family.samples[0].value for family in families}
+        assert [gauges[f"fastvideo_{name}"] for name in ("ready", "jobs_running", "jobs_queued")] == [1, 1, 1]
+        assert all(server.openai.videos.delete(video["id"]).deleted for video in (running, queued))
+        assert not server.openai.videos.list().data
+    assert server.ended(server.create())["status"] == "completed" and len(previews) == 2
+
+
+def test_a_repeated_idempotency_key_gives_the_first_job_even_when_the_queue_is_full(server):
+    key = {"Idempotency-Key": "one"}
+    with server.held_at(0), ThreadPoolExecutor(8) as clients:
+        (first,) = {video["id"] for video in clients.map(lambda _: server.create(headers=key), range(8))}
+        for _ in range(4):
+            server.create()
+        assert server.create(429)["error"]["code"] == "queue_full"
+        assert server.create(headers=key, prompt="another")["id"] == first
+        assert len(server.openai.videos.list().data) == 5
+
+
+def test_a_lora_is_named_and_another_seed_keeps_it(server, folder, commands_video):
+    first = server.create(lora="ink", lora_scale=2, seed=1)
+    again = server.ended(server.http.post(f"/v1/videos/{first['id']}/again").json())
+    expected = commands_video(jobs=rows(lora_path=str(folder / "ink.safetensors"), lora_scale=2), seed=again["seed"])
+    assert again["seed"] != 1 and again["lora"] == ["ink"] and server.path(again).read_bytes() == expected.read_bytes()
+
+
+def rows(**row):
+    Path("rows.jsonl").write_text(json.dumps(row))
+    return "rows.jsonl"
+
+
+def test_json_and_typed_text_are_read_like_a_form(server):
+    prompt = "a <b>fox</b>\n狐 🦊 '; DROP TABLE jobs; --"
+    as_json = server.http.post("/v1/videos", json={"prompt": prompt, "seed": 1, "height": 50, "lora": None}).json()
+    typed = server.create(prompt=prompt.replace("\n", "\r\n"), seed=" 1", size=" 80 × 50 ")
+    assert as_json["prompt"] == typed["prompt"] == prompt and typed["size"] == "80x48"
+    assert typed["notices"] == ["Using height 48, not 50: this model needs a multiple of 16."]
+    assert server.path(server.ended(as_json)).read_bytes() == server.path(server.ended(typed)).read_bytes()
+    assert "does not know these words" in server.status(typed)["notices"][-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        *[
+            ({name: "mine.txt"}, f"'{name}' is not a field")
+            for name in ("image_path", "output_path", "lora_path", "mask_strategy_file_path", "save_latents", "config")
+        ],
+        ({"input_reference": "mine.png"}, "must be an uploaded file"),
+        ({"input_reference[image_url]": "https://127.0.0.1/x.png"}, "reads no paths or URLs"),
+        ({"lora": "ink.safetensors"}, "this server has these: ink"),
+        ({"lora_scale": 2}, "one lora_scale for each lora"),
+        ({"prompt": " "}, "no prompt"),
+        ({"prompt": "a" * 10_001}, "the limit is 10,000"),
+        ({"seed": [1, 2]}, "given twice"),
+        ({"sed": 1}, "The nearest is seed"),
+        ({"model": "sora-2"}, "has only wan-model"),
+        ({"size": "large"}, "like 1280x720"),
+        ({"size": "80x48", "width": 80}, "given twice"),
+        ({"size": "8000x16"}, "4096 pixels a side"),
+        ({"size": "4096x4096", "num_frames": 81}, "over the limit of 268,435,456"),
+        ({"seconds": "nan"}, "above 0"),
+        ({"seconds": "9999"}, "num_frames (from seconds)"),
+        ({"num_inference_steps": 201}, "the limit is 200"),
+        ({"guidance_scale_2": 2}, "guidance_scale_2 does not apply"),
+    ],
+)
+def test_a_bad_field_is_refused_by_name(server, fields, message):
+    assert message in server.create(400, **fields)["error"]["message"]
+    assert not server.openai.videos.list().data
+
+
+def test_a_bad_body_is_refused(server):
+    def post(content, content_type):
+        reply = server.http.post("/v1/videos", content=content, headers={"Content-Type": content_type})
+        assert reply.json()["error"]["message"]
+        return reply.status_code
+
+    form = "multipart/form-data; boundary=b"
+    start = b'--b\r\nContent-Disposition: form-data; name="input_reference"; filename="x"\r\n\r\n'
+    assert post(start + bytes(17 << 20), form) == post(iter([start, *[bytes(1 << 20)] * 17]), form) == 413
+    assert post(b"prompt=a", "text/plain") == 415
+    for content in (b"[1]", b"{", b"\xff", b'{"prompt": {"a": 1}}', b'{"prompt": "\\ud800"}', b"[" * 100_000):
+        assert post(content, "application/json") == 400
+    assert post(b"nonsense", form) == post(b"", "multipart/form-data") == 400
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://elsewhere.example"},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Host": "elsewhere.example", "Origin": "http://elsewhere.example", "Sec-Fetch-Site": "same-origin"},
+    ],
+)
+def test_another_sites_page_can_neither_submit_nor_read(server, headers):
+    server.create(403, headers=headers)
+    reply = server.http.get("/v1/videos", headers=headers)
+    assert reply.status_code == 403 and "access-control-allow-origin" not in reply.headers
+    assert server.http.get("/v1/videos", headers={"Origin": server.url}).json()["data"] == []
+
+
+def test_images_are_uploaded_and_a_key_guards_everything_but_health_and_the_page(model, commands_video):
+    variant = VARIANTS["wan-experts-i2v"]
+    with_images = variant.ours() | {"model_path": model(variant.model)}
+    with serving(BASE | SMALL | {"model_path": model(variant.model)}, api_key="secret") as server:
+        for path, status in {"/v1/videos": 401, "/v1/models": 401, "/metrics": 401, "/health": 200, "/": 200}.items():
+            for key in ("", "Bearer wrong", "secret"):
+                assert server.http.get(path, headers={"Authorization": key}).status_code == status
+        assert server.http.get("/v1/models", headers={"Host": "gpu.example"}).status_code == 200
+
+        video = server.openai.videos.create(prompt=PROMPT, size="80x48", input_reference=Path("image.png"))
+        files = {"input_reference": Path("image.png").read_bytes(), "last_image": Path("last_image.png").read_bytes()}
+        both = server.create(files=files, size="80x48")
+        again = server.ended(server.http.post(f"/v1/videos/{both['id']}/again").json())
+        assert server.path(again).read_bytes() == commands_video(**with_images, seed=again["seed"]).read_bytes()
+        assert server.openai.videos.retrieve(video.id).status == "completed"
+
+        huge = io.BytesIO()
+        Image.new("1", (9000, 9000)).save(huge, "PNG")
+        for upload, message in [
+            (None, "Give it with input_reference"),
+            ({"input_reference": b"text"}, "input_reference is not a JPEG"),
+            ({"input_reference": huge.getvalue()}, "9000 × 9000 pixels"),
+        ]:
+            assert message in server.create(400, files=upload)["error"]["message"]

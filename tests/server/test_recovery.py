@@ -1,0 +1,203 @@
+"""An accepted job is never lost: ranks and servers that die, and what the store keeps."""
+
+import os
+import re
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx2
+import psutil
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from fastvideo_cli import VideoGenerator
+from fastvideo_cli.server import runner
+from fastvideo_cli.server.store import Store
+from tests.support import tiny
+from tests.support.oracle import BASE, record
+from tests.support.paths import STORED
+from tests.support.serving import WAIT, serving, until
+from tests.support.variants import SMALL
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def settings(model, monkeypatch):
+    monkeypatch.setattr(runner, "SHUTDOWN_GRACE_SECONDS", 0)
+    return BASE | SMALL | {"model_path": model()}
+
+
+def undisturbed(settings, **more):
+    return VideoGenerator.from_pretrained(**settings).generate(save_video=False, **more).record["latents"]
+
+
+def video_files():
+    return sorted(name for name in os.listdir("outputs") if "jobs.sqlite3" not in name)
+
+
+def test_a_job_outlives_any_number_of_deaths_while_it_gets_further(settings):
+    steps_to_die_at = [2, 4, 6, 8]
+    with serving(settings | {"sp_size": 2}) as server:
+
+        def die(index):
+            if index in steps_to_die_at:
+                steps_to_die_at.remove(index)
+                server.kill_rank()
+
+        with server.at_each_step(die):
+            video = server.ended(server.create(seed=1, num_inference_steps=10))
+        made = record(server.path(video))
+        assert not steps_to_die_at and made["resumed_steps"] >= 8 and "Resuming" in video["notices"][-1]
+        assert (
+            made["latents"]
+            == record(server.path(server.ended(server.create(seed=1, num_inference_steps=10))))["latents"]
+        )
+
+
+def test_three_deaths_at_one_step_fail_that_job_alone(settings):
+    deaths = []
+    with serving(settings) as server:
+
+        def die(_index):
+            if len(deaths) < 3:
+                for step in Path("outputs").glob(".*.journal"):
+                    shutil.rmtree(step)  # as if the step had not ended
+                deaths.append(server.kill_rank())
+
+        with server.at_each_step(die):
+            doomed, fine = server.create(), server.create()
+            assert server.ended(fine)["status"] == "completed"
+        failed = server.status(doomed)
+        assert failed["status"] == "failed" and failed["error"]["code"] == "rank_died" and len(deaths) == 3
+        assert "Rank 0 was killed by SIGKILL" in failed["error"]["message"]
+        assert video_files() == [f"{fine['id']}.json", f"{fine['id']}.mp4"]
+        assert "fastvideo_rank_deaths_total 3" in server.http.get("/metrics").text
+
+
+def test_a_failure_is_reported_without_the_servers_folders(settings):
+    Path("private folder").mkdir()
+    path = Path("private folder/x.safetensors").absolute()
+    save_file({"blocks.0.attn1.to_v.diff_b": torch.full((48,), torch.nan)}, path)
+    with serving(settings, loras={"x": {"transformer": str(path)}}) as server:
+        assert "NaN" in server.ended(server.create(lora="x"))["error"]["message"]
+        with server.held_at(0):
+            server.create()
+            video = server.create(lora="x")
+            path.unlink()
+        message = server.ended(video)["error"]["message"]
+        assert "x.safetensors is no file" in message and "private" not in message
+
+
+def test_replicas_make_videos_side_by_side(settings):
+    both_run = threading.Barrier(2)
+    with serving(settings | {"dp_size": 2}) as server, server.at_each_step(lambda _: both_run.wait(WAIT)):
+        videos = [server.create(seed=seed) for seed in (1, 2)]
+        made = [record(server.path(server.ended(video)))["latents"] for video in videos]
+    assert made == [undisturbed(settings, seed=seed) for seed in (1, 2)]
+
+
+def test_a_restart_keeps_each_jobs_size_and_model_and_finishes_deletions(settings, model):
+    with serving(settings) as server:
+        landed, deleted = (server.ended(server.create()) for _ in range(2))
+        server.runner.store.delete(deleted["id"])  # as if the server were killed before it removed the files
+        server.runner.stop()
+        waiting = server.create(headers={"Idempotency-Key": "k"})
+    with closing(sqlite3.connect("outputs/jobs.sqlite3")) as database, database:
+        database.execute("UPDATE jobs SET status = 'queued' WHERE id = ?", (landed["id"],))
+    before = server.path(landed).stat()
+
+    with serving(settings | {"model_path": model("wan-experts")}) as other:
+        other.ended(own := other.create())
+        assert other.status(waiting)["status"] == "queued" and other.http.delete(f"/v1/videos/{own['id']}").is_success
+    with serving(settings | {"height": 32, "num_inference_steps": 1}) as server:
+        assert server.create(headers={"Idempotency-Key": "k"})["id"] == waiting["id"]
+        assert record(server.path(server.ended(waiting)))["latents"] == undisturbed(settings, seed=waiting["seed"])
+        assert server.status(landed)["status"] == "completed" and server.path(landed).stat() == before
+    assert len(video_files()) == 4
+
+
+def test_old_videos_expire_only_on_request(settings):
+    with serving(settings) as server:
+        old, recent = (server.ended(server.create()) for _ in range(2))
+    with closing(sqlite3.connect("outputs/jobs.sqlite3")) as database, database:
+        database.execute("UPDATE jobs SET ended_at = ended_at - 3 * 86400 WHERE id = ?", (old["id"],))
+    Path("outputs/mine.mp4").touch()
+    with serving(settings) as server:
+        server.ended(server.create())
+        assert server.status(old)["status"] == "completed"
+    with serving(settings, keep_days=2) as server:
+        until(lambda: "error" in server.status(old) and not server.path(old).with_suffix(".json").exists())
+        assert server.status(recent)["expires_at"] == recent["completed_at"] + 2 * 86400
+    assert len(video_files()) == 5
+
+
+@contextmanager
+def command(settings):
+    arguments = [sys.executable, "-m", "fastvideo_cli", "serve", "--port", "0", *tiny.flags(settings)]
+    with subprocess.Popen(
+        arguments, stderr=subprocess.PIPE, text=True, env=os.environ | {"FASTVIDEO_API_KEY": "k"}
+    ) as process:
+        try:
+            url = re.search(r"http://[0-9.:]+", process.stderr.readline())[0]
+            with httpx2.Client(base_url=url, headers={"Authorization": "Bearer k"}, timeout=WAIT) as http:
+                yield process, http
+        finally:
+            process.kill()
+
+
+def test_the_command_resumes_after_a_kill_and_its_ranks_end_with_it(settings):
+    def journalled():
+        return len(list(Path("outputs").glob(".*.journal/*.safetensors")))
+
+    fields = {"prompt": BASE["prompt"], "num_inference_steps": 200}
+    with command(settings) as (process, http):
+        assert http.get("/v1/videos", headers={"Authorization": ""}).status_code == 401
+        assert http.get("/health").json()["ready"] is False and http.get("/health/ready").status_code == 503
+        videos = [http.post("/v1/videos", data=fields).json() for _ in range(2)]
+        until(lambda: journalled() > 2)
+        ranks = psutil.Process(process.pid).children()
+    with command(settings) as (process, http):
+        until(lambda: http.get(f"/v1/videos/{videos[1]['id']}").json()["status"] == "completed")
+        ranks += psutil.Process(process.pid).children()
+        process.terminate()
+        assert process.wait(WAIT) == -signal.SIGTERM and "Error" not in process.stderr.read()
+    assert len(ranks) == 2 and not any(x.is_running() and x.status() != psutil.STATUS_ZOMBIE for x in ranks)
+    records = [record(f"outputs/{video['id']}.mp4") for video in videos]
+    assert records[0]["resumed_steps"] >= 2
+    assert [x["latents"] for x in records] == [undisturbed(settings, **fields, seed=video["seed"]) for video in videos]
+
+
+def test_what_format_1_stored_still_opens():
+    Path("outputs").mkdir()
+    shutil.copy(STORED / "jobs-1.sqlite3", "outputs/jobs.sqlite3")
+    with serving({"device": "cpu"}, config="demo") as server:
+        completed, failed, queued = server.http.get("/v1/videos?order=asc").json()["data"]
+        assert (completed["status"], completed["prompt"], completed["seed"]) == ("completed", "lava drifting up", 1)
+        assert failed["error"]["code"] == "rank_died" and failed["lora"] == ["ink"]
+        order = server.runner.store.order_of(server.runner.store.get(failed["id"]))
+        assert order.images["image_path"].startswith(b"\x89PNG") and order.loras == {"ink": 0.5}
+        assert server.create(headers={"Idempotency-Key": "third"})["id"] == queued["id"]
+        assert record(server.path(server.ended(queued)))["settings"]["window"] == [1, 1, 1]
+
+
+def test_a_newer_or_damaged_or_busy_store_is_left_alone(fastvideo, settings):
+    def refusal():
+        return fastvideo("serve", **settings, port=0, status=2).stderr
+
+    path = Path("outputs/jobs.sqlite3")
+    with closing(Store(path.parent.absolute())):
+        assert "Another server" in refusal()
+    with closing(sqlite3.connect(path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    for message in ("format 2, and this release reads format 1", "not a database"):
+        before = path.read_bytes()
+        assert message in refusal() and path.read_bytes() == before
+        path.write_bytes(b"text" * 100)

@@ -1,0 +1,103 @@
+"""A real server on a loopback port, in a thread of the test's process. Its ranks are processes."""
+
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx2
+import openai
+import pytest
+
+from fastvideo_cli.engine.events import Step
+from fastvideo_cli.pool import launch
+from fastvideo_cli.server import main
+from fastvideo_cli.server.options import Options
+from fastvideo_cli.server.runner import Runner
+from fastvideo_cli.settings.overrides import read_keywords
+from fastvideo_cli.settings.sources import merge_configs
+from tests.support.ranks import ForkedProcess
+
+WAIT = 120
+
+
+def until(condition):
+    deadline = time.monotonic() + WAIT
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
+
+
+@dataclass
+class Served:
+    url: str
+    runner: Runner
+    http: httpx2.Client
+    openai: openai.OpenAI
+
+    def create(self, expect=200, headers=None, files=None, **fields):
+        reply = self.http.post("/v1/videos", data={"prompt": "a red fox runs"} | fields, files=files, headers=headers)
+        assert reply.status_code == expect, reply.text
+        return reply.json()
+
+    def status(self, video):
+        return self.http.get(f"/v1/videos/{video['id']}").json()
+
+    def ended(self, video):
+        return until(lambda: (now := self.status(video))["status"] in ("completed", "failed") and now)
+
+    def path(self, video):
+        return self.runner.store.video_path(video["id"])
+
+    def kill_rank(self):
+        ranks = self.runner.pool.load()
+        ranks.workers[-1].process.kill()
+        ranks.outcome.exception()
+
+    @contextmanager
+    def at_each_step(self, action):
+        """The job stands still while `action(index)` runs."""
+        follow = self.runner._follow
+
+        def follow_and_act(running, event):
+            follow(running, event)
+            if isinstance(event, Step):
+                action(event.index)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self.runner, "_follow", follow_and_act)
+            yield
+
+    @contextmanager
+    def held_at(self, step):
+        """Gives the event of a job's reaching that step."""
+        reached, released = threading.Event(), threading.Event()
+        with self.at_each_step(lambda index: index == step and (reached.set(), released.wait(WAIT))):
+            try:
+                yield reached
+            finally:
+                released.set()
+
+
+@contextmanager
+def serving(settings, config=(), **options):
+    options = Options(port=0, **options)
+    with pytest.MonkeyPatch.context() as patch, main.listen(options) as listener:
+        patch.setattr(launch, "start_process", ForkedProcess)
+        runner = main.open_runner(merge_configs(config, read_keywords(settings)), options, say=print)
+        server = main.make_server(runner)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        headers = {"Authorization": f"Bearer {options.api_key}"} if options.api_key else {}
+        try:
+            with (
+                httpx2.Client(base_url=url, headers=headers, timeout=WAIT, trust_env=False) as http,
+                openai.OpenAI(base_url=f"{url}/v1", api_key=options.api_key or "none") as client,
+            ):
+                yield Served(url, runner, http, client)
+        finally:
+            server.should_exit = True
+            thread.join()
+        assert runner.failure is None
