@@ -64,7 +64,7 @@ def test_a_video_is_made_watched_downloaded_and_made_again(open_page):
             "Seed": "9007199254740993",
         }.items():
             page.get_by_label(label).fill(value)
-        expect(page.get_by_label("Image", exact=True)).to_be_hidden()
+        expect(page.get_by_label("Image", exact=True)).to_be_disabled()
 
         def wait_for_the_page(index):
             if index == 3:

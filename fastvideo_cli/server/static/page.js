@@ -24,9 +24,11 @@ function setUpOrder() {
     if (fields[name]) fields[name].placeholder = value ?? "";
   }
   for (const name of ["input_reference", "last_image"]) {
-    fields[name].parentElement.hidden = model[name] === "never";
+    fields[name].disabled = model[name] === "never";
     fields[name].required = model[name] === "required";
   }
+  find("#no-image").hidden = !fields.input_reference.disabled;
+  fields.last_image.parentElement.hidden = fields.last_image.disabled;
   fields.lora.append(...model.loras.map((name) => new Option(name, name)));
   fields.lora.parentElement.hidden = model.loras.length === 0;
 }
@@ -124,14 +126,15 @@ order.addEventListener("submit", async (event) => {
   }
   const problem = order.querySelector(".error");
   try {
-    await json("v1/videos", { method: "POST", body });
+    const video = await json("v1/videos", { method: "POST", body });
     problem.textContent = "";
     find("#announcement").textContent = "The video is queued.";
+    await poll();
+    cards.get(video.id)?.element.scrollIntoView({ block: "nearest" }); // on a phone, it is below the form
   } catch (error) {
     problem.textContent = error.message;
   }
   order.ariaBusy = "false";
-  poll();
 });
 
 order.elements.prompt.addEventListener("keydown", (event) => {
