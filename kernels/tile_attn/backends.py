@@ -22,6 +22,9 @@ WITHOUT_LSE = ("st-attn", "sage")
 INTERPRETED_AS = (9, 0)  # the GPU whose settings Triton's interpreter takes
 TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08}  # Of a self-check's relative error: rounding, with room.
 
+Trial = tuple[tuple[Tensor, ...], Callable[[], dense.Result]]
+"""A self-check's wanted result, and the call that should give it."""
+
 
 class Use(NamedTuple):
     """All that decides whether a backend can run."""
@@ -55,7 +58,7 @@ def choose_backend(
     else:
         # A kernel that the run will not use is not launched: a bad memory access would ruin the CUDA context.
         unused = exact_and_dense and name in SPARSE_ONLY
-        obstacle = _unmet_limit(name, use) if unused else _obstacle(name, use)
+        obstacle = unmet_limit(name, use) if unused else _obstacle(name, use)
         if obstacle:
             raise refusal(name, obstacle) from obstacle
     if name in SPARSE_ONLY and precision == "exact":
@@ -156,7 +159,7 @@ def attend(
 
 def _correction(backend: str, use: Use) -> masked.Correct:
     on_gpu_kernel = backend == "triton" or (backend == "flash" and use.device.type == "cuda")
-    if not on_gpu_kernel or _unmet_limit("triton", use):
+    if not on_gpu_kernel or unmet_limit("triton", use):
         return correction.correct
     from .triton_backend import correction_kernel
 
@@ -277,10 +280,10 @@ def usable(names: tuple[str, ...], use: Use) -> list[str]:
 def _obstacle(name: str, use: Use) -> Unusable | None:
     if name in ("reference", "sdpa"):
         return None
-    return _unmet_limit(name, use) or _failed_check(name, use)
+    return unmet_limit(name, use) or _failed_check(name, use)
 
 
-def _unmet_limit(name: str, use: Use) -> Unusable | None:
+def unmet_limit(name: str, use: Use) -> Unusable | None:
     try:
         check_limits(name, use.device, use.dtype, use.head_dim, use.precision)
     except Unusable as obstacle:
@@ -325,19 +328,27 @@ def _block_sparse_works(use: Use, padded: bool, return_lse: bool) -> bool:
 
 
 def compare(kernel: Callable[..., dense.Result], oracle: str, plan: Plan, use: Use) -> Broken | None:
-    """The kernel runs twice, since a race shows as a change."""
-    try:
+    def trial() -> Trial:
         inputs = trials.random_inputs(plan, use.head_dim, use.dtype, use.device)
         q, k, v = (x.float() for x in inputs)
         wanted = attend(q, k, v, plan, oracle, return_lse=True, precision=use.precision)
-        first = kernel(*inputs, plan)
-        second = kernel(*inputs, plan)
+        return wanted, partial(kernel, *inputs, plan)
+
+    return judge(trial, oracle, use.precision)
+
+
+def judge(trial: Callable[[], Trial], oracle: str, precision: str) -> Broken | None:
+    """The kernel runs twice, since a race shows as a change."""
+    try:
+        wanted, kernel = trial()
+        first = kernel()
+        second = kernel()
         errors = [trials.relative_error(got, want) for got, want in zip(first, wanted) if got is not None]
         repeatable = torch.equal(first[0], second[0])
     except Exception as error:  # A missing compiler, a driver that is too old, a changed signature.
         return Broken(f"its self-check fails ({summary(error)})")
     for difference in errors:
-        if not difference <= TOLERANCE[use.precision]:  # NaN fails too
+        if not difference <= TOLERANCE[precision]:  # NaN fails too
             return Broken(f"its self-check differs from the {oracle} backend by {difference:.2g}")
     if not repeatable:
         return Broken("its self-check gives another result when it is run again")

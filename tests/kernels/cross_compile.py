@@ -22,8 +22,8 @@ from triton.runtime import jit
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
 from tile_attn.trials import with_random_mask
-from tile_attn.triton_backend import correction_kernel, launch
-from tile_attn.triton_backend.configs import HEAD_DIMS, config_for, for_small_tiles
+from tile_attn.triton_backend import correction_kernel, launch, paged_kernel
+from tile_attn.triton_backend.configs import HEAD_DIMS, config_for, for_small_tiles, paged_config_for
 
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
@@ -73,6 +73,14 @@ def correction_build(arch, head_dim=128, dtype=torch.bfloat16):
     return describe(kernels[0])
 
 
+def paged_build(arch, page_size, causal, head_dim=128, dtype=torch.bfloat16):
+    q, pages = torch.zeros(1, 200, 2, head_dim, dtype=dtype), torch.zeros(2, page_size, 2, head_dim, dtype=dtype)
+    table, lengths = torch.zeros(1, 2, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+    with compiling_for(arch) as kernels:
+        paged_kernel.attend(q, pages, pages, table, lengths, causal, paged_config_for(divmod(arch, 10)))
+    return describe(kernels[0])
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -85,23 +93,27 @@ def describe(kernel):
     return Build(kernel.name, registers, stack + local, kernel.metadata.shared, kernel.asm["ptx"], serialised)
 
 
+def report(arch, kernels, *setting):
+    """Print a line on the last kernel, and return whether all fit."""
+    last = kernels[-1]
+    fits = all(not build.spilled and build.shared <= SHARED_MEMORY[arch] for build in kernels) and not last.serialised
+    usage = f"{last.registers} registers, {last.spilled} bytes spilled, {last.shared} shared"
+    print("ok  " if fits else "FAIL", f"sm_{arch}", *setting, usage, flush=True)
+    return fits
+
+
 def main(archs):
     failed = False
-    for arch, precision, head_dim, dtype, small_tiles in product(
-        archs, ("exact", "int8", "fp8"), HEAD_DIMS, (torch.bfloat16, torch.float16), (False, True)
-    ):
-        if precision != "fp8" or arch >= 89:
-            config = config_for(divmod(arch, 10), precision)
-            config = for_small_tiles(config) if small_tiles else config
-            kernels = [correction_build(arch, head_dim, dtype), *builds(arch, config, precision, head_dim, dtype)]
-            fits = all(not build.spilled and build.shared <= SHARED_MEMORY[arch] for build in kernels)
-            fits &= not kernels[-1].serialised
-            failed |= not fits
-            last = kernels[-1]
-            usage = f"{last.registers} registers, {last.spilled} bytes spilled, {last.shared} shared"
-            print(
-                "ok  " if fits else "FAIL", f"sm_{arch}", precision, head_dim, dtype, tuple(config), usage, flush=True
-            )
+    for arch, head_dim, dtype in product(archs, HEAD_DIMS, (torch.bfloat16, torch.float16)):
+        for precision, small_tiles in product(("exact", "int8", "fp8"), (False, True)):
+            if precision != "fp8" or arch >= 89:
+                config = config_for(divmod(arch, 10), precision)
+                config = for_small_tiles(config) if small_tiles else config
+                kernels = [correction_build(arch, head_dim, dtype), *builds(arch, config, precision, head_dim, dtype)]
+                failed |= not report(arch, kernels, precision, head_dim, dtype, tuple(config))
+        for page_size, causal in product((16, 4680), (False, True)):
+            kernels = [paged_build(arch, page_size, causal, head_dim, dtype)]
+            failed |= not report(arch, kernels, f"pages of {page_size}, {causal=}", head_dim, dtype)
     return failed
 
 

@@ -9,13 +9,15 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpretedFunction
 
+from tests.kernels.paged_oracle import paged_expected, paged_inputs
 from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
-from tile_attn import block_sparse_attention, sliding_tile_attention
+from tile_attn import block_sparse_attention, paged_attention, sliding_tile_attention
 from tile_attn.backends import attend, choose_backend
 from tile_attn.geometry import Tiling
+from tile_attn.paged import choose_paged_backend
 from tile_attn.plan import Plan
 from tile_attn.quantise import mean_key
-from tile_attn.triton_backend import launch
+from tile_attn.triton_backend import launch, paged_kernel
 from tile_attn.triton_backend.configs import Config
 
 # Tiles of 70 and 20 tokens, so that there are full and short blocks; a second sample whose text is shorter.
@@ -146,5 +148,51 @@ def test_the_public_mask_reaches_it_after_its_self_check_and_has_no_backward():
     diagonal = torch.eye(2, dtype=torch.bool)[None, None]
     out = block_sparse_attention(q.requires_grad_(), k, v, diagonal, (1, 4, 7), (1, 4, 5), backend="triton")
     assert_matches([out], expected(q, k, v, SMALL)[:1])
+    with pytest.raises(RuntimeError, match="triton has no backward"):
+        out.sum().backward()
+
+
+def run_paged(q, key_pages, value_pages, table, lengths, causal=False):
+    table, lengths = (torch.tensor(x, dtype=torch.int32) for x in (table, lengths))
+    return paged_kernel.attend(q, key_pages, value_pages, table, lengths, causal, Config(32, 16, 4, 2))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("page_size", "dtype", "tolerance"),
+    [(1, torch.float32, 1e-5), (7, torch.float16, 2e-3), (16, torch.float32, 1e-5), (45, torch.float32, 1e-5)],
+)
+def test_pages_of_any_size_are_read_in_place(page_size, dtype, tolerance, causal):
+    problem = paged_inputs(page_size, (97, 0, 35, 48), queries=35, head_dim=64, dtype=dtype)
+    assert_matches([run_paged(*problem, causal)], [paged_expected(*problem, causal)], tolerance)
+
+
+def test_pages_may_have_any_strides():
+    q, key_pages, value_pages, table, lengths = paged_inputs(5, (23,), head_dim=64)
+    problem = q, key_pages.mT.contiguous().mT, value_pages.transpose(0, 2).contiguous().transpose(0, 2), table, lengths
+    assert_matches([run_paged(*problem)], [paged_expected(*problem)])
+
+
+@pytest.mark.parametrize("factor", [0, 1e4])
+def test_zero_and_huge_pages_give_finite_results(factor):
+    q, key_pages, *rest = paged_inputs(7, (40,), queries=35, head_dim=64, dtype=torch.float16)
+    assert run_paged(q * factor, key_pages * factor, *rest, causal=True).isfinite().all()
+
+
+def test_pages_past_32_bits():
+    q, key_pages, value_pages, table, lengths = paged_inputs(4, (11,), heads=1, head_dim=64, dtype=torch.float16)
+    # 4.6 GB of addresses, of which only these pages are touched. They start at element 2**31.
+    spread = torch.empty(544, 4, 1, 1 << 20, dtype=torch.float16)
+    far = slice(512, 512 + len(key_pages))
+    spread[far, ..., :64], spread[far, ..., 64:128] = key_pages, value_pages
+    out = run_paged(q, spread[..., :64], spread[..., 64:128], [[512 + page for page in table[0]]], lengths)
+    assert_matches([out], [paged_expected(q, key_pages, value_pages, table, lengths)], 2e-3)
+
+
+def test_the_public_paged_function_reaches_it_after_its_self_check_and_has_no_backward():
+    q, *cache = paged_inputs(24, (70, 9), head_dim=64)
+    assert choose_paged_backend("auto", q.device, q.dtype, 64, 24) == "sdpa"
+    out = paged_attention(q.requires_grad_(), *cache, causal=True, backend="triton")
+    assert_matches([out], [paged_expected(q, *cache, causal=True)])
     with pytest.raises(RuntimeError, match="triton has no backward"):
         out.sum().backward()

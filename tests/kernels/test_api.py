@@ -11,8 +11,9 @@ X = torch.zeros(2, 27, 2, 8)
 CALL = {"q": X, "k": X, "v": X, "windows": [(1, 1, 1)] * 2, "grid": (2, 3, 4), "tile_size": (1, 2, 2)}
 
 
-def test_four_names_are_public():
-    assert sorted(tile_attn.__all__) == ["block_sparse_attention", "sliding_tile_attention", "tile", "untile"]
+def test_five_names_are_public():
+    names = ["block_sparse_attention", "paged_attention", "sliding_tile_attention", "tile", "untile"]
+    assert sorted(tile_attn.__all__) == names
 
 
 @pytest.mark.parametrize("grid", [(5, 7, 9), (1, 3, 5), (7, 9, 9)])

@@ -6,12 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 
+from tests.kernels.paged_oracle import paged_expected, paged_inputs
 from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
-from tile_attn import block_sparse_attention, flash_sparse, st_attn
+from tile_attn import block_sparse_attention, flash_sparse, paged_attention, st_attn
 from tile_attn.backends import attend, backend_status, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.mask_backends import choose_mask_backend
 from tile_attn.optional import Broken
+from tile_attn.paged import choose_paged_backend
 from tile_attn.plan import Plan
 from tile_attn.trials import LONG_DENSE, random_inputs, relative_error
 
@@ -137,3 +139,46 @@ def test_gradients_equal_the_cpus():
         )
         gradients.append(torch.autograd.grad(out.square().sum(), qkv))
     assert_matches(*gradients, 1e-3)
+
+
+def without_waiting(call):
+    call()  # self-checks wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return call()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("backend", ["auto", "sdpa", "triton", "flash"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("page_size", "lengths"), [(7, (300, 0, 999)), (256, (300, 1000)), (256, (512, 1024)), (4680, (9360, 5000))]
+)
+def test_pages_equal_dense_attention_without_waiting_for_the_gpu(backend, causal, page_size, lengths, notices):
+    need(backend)
+    problem = paged_inputs(page_size, lengths, queries=300, head_dim=128, dtype=torch.bfloat16, device=GPU)
+    out = without_waiting(lambda: paged_attention(*problem, causal, backend))
+    assert_matches([out], [paged_expected(*problem, causal)], 2e-2)
+    assert not notices
+
+
+def test_a_ring_of_chunks_is_not_copied():
+    backend = choose_paged_backend("auto", GPU, torch.bfloat16, 128, 4680)
+    q = torch.randn(1, 4680, 12, 128, dtype=torch.bfloat16, device=GPU)
+    key_pages, value_pages = torch.randn(2, 8, 4680, 12, 128, dtype=torch.bfloat16, device=GPU)
+    problem = q, key_pages, value_pages, [[0, 4, 5, 6, 1, 2, 3]], [7 * 4680]
+    torch.cuda.reset_peak_memory_stats(GPU)
+    held = torch.cuda.memory_allocated(GPU)
+    out = without_waiting(lambda: paged_attention(*problem, backend=backend))
+    assert torch.cuda.max_memory_allocated(GPU) - held < key_pages[:7].nbytes
+    assert relative_error(out, paged_attention(*problem, backend="reference")) < 1e-2
+
+
+def test_pages_past_32_bits():
+    need("triton")
+    q = torch.randn(1, 200, 40, 128, dtype=torch.bfloat16, device=GPU)
+    pages = torch.empty(92, 4680, 40, 128, dtype=torch.bfloat16, device=GPU)
+    pages[90:].normal_()
+    got, wanted = (paged_attention(q, pages, pages, [[91, 90]], [9000], backend=name) for name in ("triton", "sdpa"))
+    assert relative_error(got, wanted) < 1e-2

@@ -12,11 +12,12 @@ import torch
 from hypothesis import assume, given
 
 from tests.support.tile_oracle import assert_matches, examples, expected, inputs, masked, plans
-from tile_attn import backends, flash, flash_sparse, limits, mask_backends, optional, sage, st_attn, trials, tuning
+from tile_attn import backends, flash, flash_sparse, mask_backends, sage, st_attn, trials, tuning
 from tile_attn.backends import attend, backend_status, check_plan, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
 
+pytestmark = pytest.mark.usefixtures("install")
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 PLAN = Plan(Tiling((3, 5, 13), (2, 2, 2)), ((1, 1, 3), (3, 3, 3)), text_queries=3, text_keys=(3, 1))
 WHOLE = replace(PLAN, tiling=Tiling((2, 4, 12), (2, 2, 2)))
@@ -76,42 +77,6 @@ def sageattn(q, k, v, tensor_layout="HND", **ignored):
     assert tensor_layout == "NHD"
     k -= k.mean(1, keepdim=True)
     return plain(q, k, v)[0]
-
-
-@pytest.fixture(autouse=True)
-def install(monkeypatch, tmp_path):
-    """A machine with no outside kernel and no remembered choice; the result installs a module."""
-
-    def forget():
-        for module in (backends, flash, flash_sparse, mask_backends, optional, st_attn):
-            for value in vars(module).values():
-                getattr(value, "cache_clear", lambda: None)()
-
-    def install(name, **members):
-        monkeypatch.setitem(sys.modules, name, SimpleNamespace(**members))
-
-    for name in (*flash.MODULES.values(), "st_attn", "fastvideo_kernel", "fastvideo_kernel.ops", "sageattention"):
-        monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    forget()
-    yield install
-    forget()
-
-
-@pytest.fixture
-def hopper(monkeypatch):
-    """CPU tensors pass for an H100's."""
-    monkeypatch.setattr(limits, "_gpu", lambda device, dtype: (9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "H100")
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
-
-
-@pytest.fixture
-def notices(monkeypatch):
-    messages = []
-    monkeypatch.setattr(optional.logging.getLogger("tile_attn"), "warning", messages.append)
-    return messages
 
 
 @pytest.mark.parametrize(("version", "function"), [(2, flash_2), (3, flash_3), (4, flash_4)])

@@ -18,7 +18,7 @@ from tile_attn.plan import Plan
 from tile_attn.triton_backend.configs import Config, config_for, for_small_tiles
 from tile_attn.triton_backend.tables import QueryBlock, tables
 
-from .cross_compile import SHARED_MEMORY, builds, correction_build
+from .cross_compile import SHARED_MEMORY, builds, correction_build, paged_build
 
 
 @pytest.mark.slow
@@ -67,6 +67,14 @@ def test_the_kernels_for_masks_compile_likewise(arch):
     for build in (small_tiles, correction_build(arch)):
         assert (build.spilled, build.shared <= SHARED_MEMORY[arch]) == (0, True), build.name
     assert not small_tiles.serialised
+
+
+@pytest.mark.parametrize(("arch", "page_size", "causal"), [(89, 16, True), (90, 4680, False)])
+@pytest.mark.slow
+def test_the_paged_kernel_compiles_likewise_and_loads_ahead(arch, page_size, causal):
+    build = paged_build(arch, page_size, causal)
+    assert (build.spilled, build.shared <= SHARED_MEMORY[arch], build.serialised) == (0, True, False)
+    assert all(op in build.ptx for op in ("wgmma" if arch == 90 else "mma.sync", "cp.async.cg"))
 
 
 def blocks_of_heads(table):

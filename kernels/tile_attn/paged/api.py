@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .backends import attend, choose_paged_backend
+from .backends import attend, best_backend, choose_paged_backend
 from .table import PageTable, read_table
 
 WITH_GRADIENTS = ("reference", "sdpa")
@@ -37,13 +37,16 @@ def paged_attention(
     table = read_table(block_table, lengths, len(q), page_count, page_size)
     if causal:
         _check_own_keys(table, queries=q.shape[1])
-
-    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, key_pages, value_pages))
-    if needs_gradients and backend == "auto":
-        backend = "sdpa"
-    backend = choose_paged_backend(backend, q.device, q.dtype, head_dim, page_size)
+    else:
+        table = table.in_memory_order()
+    if backend != "auto":
+        choose_paged_backend(backend, q.device, q.dtype, head_dim, page_size)
     if q.numel() == 0 or not any(table.lengths):
         return q.new_zeros(q.shape)
+
+    needs_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (q, key_pages, value_pages))
+    if backend == "auto":
+        backend = "sdpa" if needs_gradients else best_backend(q, key_pages, value_pages, table, bool(causal))
     if q.stride(-1) != 1:
         q = q.clone(memory_format=torch.contiguous_format)
     if needs_gradients and backend not in WITH_GRADIENTS:
@@ -76,6 +79,8 @@ def _check_tensors(q: Tensor, key_pages: Tensor, value_pages: Tensor) -> None:
             "q must be [B, S, heads, D], and key_pages and value_pages both [pages, page size, heads, D], "
             f"but they are {', '.join(str(list(x.shape)) for x in tensors)}."
         )
+    if key_pages.shape[1] == 0:
+        raise ValueError(f"A page must hold at least one token, but the pages are {list(key_pages.shape)}.")
     if not q.dtype == key_pages.dtype == value_pages.dtype or not q.is_floating_point() or q.element_size() < 2:
         dtypes = ", ".join(str(x.dtype) for x in tensors)
         raise ValueError(f"{names} must have one floating-point dtype of 16 bits or more, but have {dtypes}.")

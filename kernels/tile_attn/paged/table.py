@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import index
 from typing import Any
 
@@ -30,11 +31,13 @@ class PageTable:
             ordered.append((*sorted(pages[:full]), *pages[full:]))
         return PageTable(tuple(ordered), self.lengths, self.page_size)
 
-    def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The block table and the lengths in int32. The padding is page 0, in case an outside kernel looks ahead."""
-        width = max(map(len, self.pages))
-        rows = [pages + (0,) * (width - len(pages)) for pages in self.pages]
-        return upload(rows, device), upload(self.lengths, device)
+
+@lru_cache(maxsize=16)  # Every layer of a model passes the same table.
+def on_device(table: PageTable, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The block table and the lengths in int32. The padding is page 0, in case an outside kernel looks ahead."""
+    width = max(map(len, table.pages))
+    rows = [pages + (0,) * (width - len(pages)) for pages in table.pages]
+    return upload(rows, device), upload(table.lengths, device)
 
 
 def upload(values: Sequence[Any], device: torch.device) -> Tensor:

@@ -35,3 +35,11 @@ def config_for(capability: tuple[int, int], precision: str) -> Config:
 def for_small_tiles(config: Config) -> Config:
     """Under a mask no block spans two tiles, so a larger one would be half empty."""
     return config._replace(block_m=SMALL_TILE, block_n=min(config.block_n, SMALL_TILE), warps=4)
+
+
+def paged_config_for(capability: tuple[int, int]) -> Config:
+    """A descriptor cannot follow a page for each row, so all load through pointers. None has been timed."""
+    major, _ = capability
+    if major in (9, 10, 11):
+        return Config(block_m=128, block_n=64, warps=8, stages=3)
+    return Config(block_m=128, block_n=32, warps=8, stages=3)
