@@ -42,4 +42,6 @@ def paged_config_for(capability: tuple[int, int]) -> Config:
     major, _ = capability
     if major in (9, 10, 11):
         return Config(block_m=128, block_n=64, warps=8, stages=3)
+    if major == 12:
+        return Config(block_m=64, block_n=32, warps=4, stages=3)
     return Config(block_m=128, block_n=32, warps=8, stages=3)
