@@ -30,8 +30,13 @@ def is_view(pages: Tensor, table: PageTable, sample: int) -> bool:
     """Whether the sample's tokens are evenly spaced in memory."""
     if len(table.pages[sample]) <= 1:
         return True
-    pages_adjoin = table.page_size == 1 or pages.stride(0) == table.page_size * pages.stride(1)
-    return pages_adjoin and table.consecutive(sample)
+    return _adjoin(pages) and table.consecutive(sample)
+
+
+def _adjoin(pages: Tensor) -> bool:
+    """Whether the pool flattens to [slots, H, D] without a copy."""
+    page_size = pages.shape[1]
+    return page_size == 1 or pages.stride(0) == page_size * pages.stride(1)
 
 
 def _sequence(pages: Tensor, table: PageTable, sample: int) -> Tensor:
@@ -41,7 +46,11 @@ def _sequence(pages: Tensor, table: PageTable, sample: int) -> Tensor:
         return pages[own[0] : own[-1] + 1].flatten(0, 1)[None, :length]
     positions = torch.arange(length, device=pages.device)
     page_of_token = upload(own, pages.device).long()[positions // table.page_size]
-    return pages[page_of_token, positions % table.page_size][None]
+    place_in_page = positions % table.page_size
+    if not _adjoin(pages):
+        return pages[page_of_token, place_in_page][None]
+    # This copies whole rows, where indexing goes element by element.
+    return pages.flatten(0, 1).index_select(0, page_of_token * table.page_size + place_in_page)[None]
 
 
 def torch_kernel(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
