@@ -89,6 +89,13 @@ FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers:
   configs:
     <<: *wan-ti2v
     model_index: {_class_name: WanDMDPipeline, expand_timesteps: true}
+wlsaidhi/SFWan2.1-T2V-1.3B-Diffusers:
+  preset: sfwan2.1-t2v-1.3b
+  was_refused: true
+  by_name_only: true
+  configs:
+    <<: *wan
+    model_index: {_class_name: WanCausalDMDPipeline}
 FastVideo/Wan2.1-VSA-T2V-14B-720P-Diffusers:
   preset: wan2.1-vsa-t2v-14b
   new_preset: true

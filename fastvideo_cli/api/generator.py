@@ -3,10 +3,11 @@
 import gc
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from types import TracebackType
 from typing import Self
 
+import numpy as np
 from PIL.Image import Image
 
 from fastvideo_cli.api.job import OnStep, VideoJob
@@ -79,6 +80,18 @@ class VideoGenerator:
         """`generate`, for the video's path alone."""
         task = Task(self._request(prompt, settings, Wanted()), self._announce_if_skipped)
         return str(self._jobs.result_of(VideoJob(task, on_step)).video)
+
+    def stream(
+        self, prompt: str | None = None, *, on_step: OnStep | None = None, **settings: object
+    ) -> Generator[np.ndarray, None, None]:
+        """A causal video's frames, `[T, H, W, 3]` uint8, a chunk at a time. Any other video is one chunk.
+
+        Leaving the loop stops the work. A file is written only if this call names an `output_path`.
+        """
+        writes_file = settings.get("output_path") is not None
+        wanted = Wanted(file=writes_file, stream=True, on_every_rank=self._jobs.ranks.has_peers)
+        task = Task(self._request(prompt, settings, wanted), self._announce_if_skipped)
+        return self._jobs.frames_of(task, on_step)
 
     def close(self) -> None:
         """Stop unfinished jobs as Ctrl-C would, end the ranks and free the memory."""

@@ -2,14 +2,18 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import TypeVar
 
-from fastvideo_cli.api.job import VideoJob
-from fastvideo_cli.api.ranks import LocalRank, PooledRanks
+import numpy as np
+
+from fastvideo_cli.api.job import OnStep, VideoJob
+from fastvideo_cli.api.ranks import LocalRank, PooledRanks, Task
+from fastvideo_cli.api.stream import StreamJob
+from fastvideo_cli.engine.events import Done
 
 T = TypeVar("T")
 
@@ -30,10 +34,14 @@ class JobQueue:
     def submit(self, job: VideoJob) -> None:
         if self.ranks.has_peers:
             # A thread's collectives would interleave with the script's own, differently on each rank.
+            self._refuse_while_streaming()
             self._run_here(job)
             if not job.cancelled() and isinstance(error := job.exception(), KeyboardInterrupt):
                 raise error
-            return
+        else:
+            self._enqueue(job)
+
+    def _enqueue(self, job: VideoJob) -> None:
         with self._lock:
             self._accept(job)
             if len(self._threads) < self.ranks.replicas:
@@ -44,6 +52,7 @@ class JobQueue:
     def result_of(self, job: VideoJob[T]) -> T:
         """Run the job, and wait for it. Ctrl-C stops it, and keeps its journal."""
         self._refuse_inside_job("wait for another video")
+        self._refuse_while_streaming()
         try:
             if isinstance(self.ranks, LocalRank):
                 self._run_here(job)  # with this thread's torch modes and profiler, and Ctrl-C acts at once
@@ -55,8 +64,28 @@ class JobQueue:
             wait([job])
             raise
 
+    def frames_of(self, task: Task[Done], on_step: OnStep | None) -> Generator[np.ndarray, None, None]:
+        """Run the job while its frames are read. Closing this cancels it, and Ctrl-C keeps its journal."""
+        self._refuse_inside_job("wait for another video")
+        self._refuse_while_streaming()
+        # Under torchrun, the job's collectives must not run beside those of the reader's loop.
+        job = StreamJob(task, on_step, chunks_ahead=0 if self.ranks.has_peers else 1)
+        self._enqueue(job)
+        try:
+            yield from job.frames()
+        except KeyboardInterrupt:
+            job._stop(keep_journal=True)
+            raise
+        finally:
+            job.cancel()
+            if threading.get_ident() not in self._busy_threads:  # where a garbage collection may close it
+                wait([job])
+
     def wait(self) -> None:
+        """A stream that this thread has left unread is cancelled."""
         self._refuse_inside_job("wait for its other videos")
+        for stream in self._own_streams():
+            stream.cancel()
         with self._lock:
             unfinished = list(self._unfinished)
         wait(unfinished)
@@ -108,6 +137,18 @@ class JobQueue:
             yield
         finally:
             self._busy_threads.discard(threading.get_ident())
+
+    def _own_streams(self) -> list[StreamJob]:
+        with self._lock:
+            streams = [job for job in self._unfinished if isinstance(job, StreamJob) and not job.done()]
+        return [stream for stream in streams if stream.reader == threading.get_ident()]
+
+    def _refuse_while_streaming(self) -> None:
+        if len(self._own_streams()) >= self.ranks.replicas:
+            raise RuntimeError(
+                "This thread has a stream open, which holds the ranks, so another video would never start. "
+                "Read the stream to its end or close it first."
+            )
 
     def _refuse_inside_job(self, action: str) -> None:
         if threading.get_ident() in self._busy_threads:

@@ -21,6 +21,7 @@ from fastvideo_cli.parallel.heads import Heads, assign_by_work
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.parallel.ulysses import ulysses
 from fastvideo_cli.settings.schema import Acceleration
+from tile_attn import paged_attention
 from tile_attn.backends import attend
 from tile_attn.geometry import Triple
 from tile_attn.plan import Plan
@@ -50,6 +51,7 @@ class AttentionConfig:
     linear: bool = False
     seed: int = 0  # of the queries that `--window auto` samples
     kernel: Attend = attend  # benchmarks time it, and the planner counts in its place
+    paged_kernel: Attend = paged_attention  # likewise
 
 
 class AttentionPath:

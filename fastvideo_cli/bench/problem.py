@@ -6,7 +6,6 @@ import torch
 
 from fastvideo_cli.attention.select import Selection, selection_for
 from fastvideo_cli.attention.strategy import Windows, read_strategy
-from fastvideo_cli.bench.step import typical_steps
 from fastvideo_cli.jobs.add_ons import Hardware
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout, resolve_machine
@@ -95,7 +94,7 @@ def _windows(overrides: Overrides, heads: int | None) -> Windows:
     return tuple(middle[head % file_heads] for head in range(heads or file_heads))
 
 
-def step_problem(overrides: Overrides, layers: int | None, repeats: int) -> tuple[Family, Job]:
+def step_problem(overrides: Overrides, layers: int | None) -> tuple[Family, Job]:
     overrides = resolve_machine(overrides)
     devices.check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
     family, overrides = describe_run(overrides, Hardware.here(overrides["device"]))
@@ -103,5 +102,4 @@ def step_problem(overrides: Overrides, layers: int | None, repeats: int) -> tupl
     check_linear_precision(job.settings.linear_precision, job.settings.device)
     if layers and layers > family.layers:
         raise InputError(f"--layers is {layers}, and this model has {family.layers}.")
-    family = with_layers(family, layers or family.layers)
-    return family, typical_steps(job, family.layers, repeats)
+    return with_layers(family, layers or family.layers), job

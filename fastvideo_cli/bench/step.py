@@ -14,7 +14,7 @@ from fastvideo_cli.attention.strategy import Strategy
 from fastvideo_cli.bench.meter import Meter, StepTime, in_span
 from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.generation import Generation
-from fastvideo_cli.denoise.sampler import PipelineSampler
+from fastvideo_cli.denoise.sampler import Sampler
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
@@ -22,6 +22,7 @@ from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.planning.weightless import (
     blank_embeddings,
+    blank_sampler,
     made_up_weights,
     weightless_components,
     weightless_pipeline,
@@ -69,7 +70,7 @@ def time_stock(family: Family, job: Job, device: torch.device) -> StepTime:
     return meter.result()
 
 
-def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[PipelineSampler, Generation]:
+def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[Sampler, Generation]:
     """Our pipeline on random weights, ready to run the job once."""
     settings, device = job.settings, mesh.device
     torch.manual_seed(0)
@@ -79,7 +80,7 @@ def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[PipelineSampler,
     pipe = weightless_pipeline(weightless_components(family, settings), wrapper, family, job, device)
     backend = backend_for(job, family, device)
     generation = Generation.for_job(job, family, backend, mesh, devices.free_memory(device))
-    return PipelineSampler(pipe, blank_embeddings(family, settings, device)), generation
+    return blank_sampler(pipe, family, settings, device), generation
 
 
 @torch.no_grad()
@@ -93,9 +94,14 @@ def time_ours(family: Family, job: Job, mesh: Mesh) -> dict[str, Any]:
     with meter.exchanges():
         meter.begin()
         next(sampler(job, generation))
+    return step_figures(meter, generation)
+
+
+def step_figures(meter: Meter, generation: Generation) -> dict[str, Any]:
+    config = generation.attention_config
     assert generation.schedule
     return meter.result()._asdict() | {
-        "bytes_received": max(mesh.replica.all_gather_object(meter.bytes_received)),
+        "bytes_received": max(config.mesh.replica.all_gather_object(meter.bytes_received)),
         "backend": config.backend,
         "density": generation.schedule.density(),
     }

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fastvideo_cli.bench.step import time_ours, time_stock
+from fastvideo_cli.bench.step import time_ours, time_stock, typical_steps
+from fastvideo_cli.bench.stream import time_stream
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
@@ -10,10 +11,14 @@ from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.overrides import LAYOUT
 
 
-def measure_step(family: Family, job: Job, mesh: Mesh, *, with_stock: bool) -> dict[str, Any]:
-    """Our step on every rank, then stock diffusers' on rank 0, as JSON."""
-    ours = time_ours(family, job, mesh)
-    stock = mesh.replica.run_on_rank0(lambda: time_stock(family, job, mesh.device) if with_stock else None)
+def measure_step(family: Family, job: Job, mesh: Mesh, *, repeats: int, with_stock: bool) -> dict[str, Any]:
+    """Our step on every rank, then stock diffusers' on rank 0, as JSON. Diffusers makes no causal video."""
+    if job.settings.chunk_frames:
+        ours, stock = time_stream(family, job, mesh, repeats), None
+    else:
+        job = typical_steps(job, family.layers, repeats)
+        ours = time_ours(family, job, mesh)
+        stock = mesh.replica.run_on_rank0(lambda: time_stock(family, job, mesh.device) if with_stock else None)
     return ours | {
         "stock_seconds": stock.seconds if stock else None,
         "stock_split": stock.split if stock else None,

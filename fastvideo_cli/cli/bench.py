@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fastvideo_cli.cli.console import print_table
+from fastvideo_cli.cli.console import describe_streaming, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.messages import EXIT_OK, InputError, gigabytes, times
 from fastvideo_cli.settings.overrides import Overrides, read_value
@@ -26,6 +26,7 @@ MASK_FLAGS = ("attention", "density", "tile_score", "vsa_sparsity", "window", "t
 ATTENTION_FLAGS = (*MASK_FLAGS, "attention_backend", "attention_precision")
 RANK_FLAGS = ("num_gpus", "sp_size", "ring_degree", "cfg_parallel", "guidance_scale", "shard_weights", "kv_exchange")
 SPEED_UP_FLAGS = ("weight_dtype", "linear_precision", "compile")
+CAUSAL_FLAGS = ("chunk_frames", "kv_window", "kv_sink", "vae_dtype")
 
 
 @app.command()
@@ -121,7 +122,7 @@ def _cell(figure: float | None, format_spec: str) -> str:
 
 
 @app.command()
-@command((*PROBLEM_FLAGS, *ATTENTION_FLAGS, *RANK_FLAGS, *SPEED_UP_FLAGS))
+@command((*PROBLEM_FLAGS, *ATTENTION_FLAGS, *RANK_FLAGS, *SPEED_UP_FLAGS, *CAUSAL_FLAGS))
 def step(
     flags: Overrides,
     config: Configs = None,
@@ -130,25 +131,30 @@ def step(
     repeats: Repeats = 3,
     as_json: AsJson = False,
 ) -> None:
-    """Time a denoising step on random weights, past any dense steps, and say where the time goes."""
+    """Time a denoising step on random weights, past any dense steps, and say where the time goes.
+
+    For a causal video, also time its first frame and its frames a second with a full window, decoding included.
+    """
     overrides = merge_configs(config or (), flags)
 
     from fastvideo_cli.bench.problem import step_problem
     from fastvideo_cli.cli.ranks import on_ranks
 
-    family, job = step_problem(overrides, layers, repeats)
-    work = partial(_step_on_rank, family, job, with_stock=stock, as_json=as_json)
+    family, job = step_problem(overrides, layers)
+    if "vae_dtype" in flags and not job.settings.chunk_frames:
+        raise InputError("--vae-dtype would do nothing: only a causal video's benchmark decodes.")
+    work = partial(_step_on_rank, family, job, repeats=repeats, with_stock=stock, as_json=as_json)
     raise typer.Exit(on_ranks(work, job.settings.num_gpus, job.settings.device))
 
 
-def _step_on_rank(family: "Family", job: "Job", *, with_stock: bool, as_json: bool) -> int:
+def _step_on_rank(family: "Family", job: "Job", *, repeats: int, with_stock: bool, as_json: bool) -> int:
     from fastvideo_cli.bench.step_report import measure_step
     from fastvideo_cli.parallel import devices
     from fastvideo_cli.parallel.mesh import init_mesh
 
     device = devices.claim_device(job.settings.device)
     mesh = init_mesh(device, job.settings)
-    report = measure_step(family, job, mesh, with_stock=with_stock)
+    report = measure_step(family, job, mesh, repeats=repeats, with_stock=with_stock)
     if mesh.replica.rank == 0:
         print(json.dumps(report, indent=2) if as_json else _describe_step(report), flush=True)
     return EXIT_OK
@@ -165,6 +171,8 @@ def _describe_step(report: dict[str, Any]) -> str:
     ]
     if received := report["bytes_received"]:
         lines.append(f"A rank receives {gigabytes(received)} and waits {report['waiting_seconds']:.3f} s.")
+    if streaming := report.get("streaming"):
+        lines.append(f"stream     {describe_streaming(streaming)}")
     if stock_seconds := report["stock_seconds"]:
         lines.append(f"diffusers  {stock_seconds:8.3f} s  ({stock_seconds / seconds:.2f} × ours)")
         lines += _describe_split(report["stock_split"], stock_seconds)

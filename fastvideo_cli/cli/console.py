@@ -5,9 +5,9 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from fastvideo_cli.messages import EXIT_FAILURE, LOST_PEER, Failure, is_first_rank, log
+from fastvideo_cli.messages import EXIT_FAILURE, LOST_PEER, Failure, gigabytes, is_first_rank, log
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -50,6 +50,13 @@ def report_failure(failure: Failure) -> int:
         time.sleep(5)
     say(f"Error: {failure.text}")
     return EXIT_FAILURE if failure.status == LOST_PEER else failure.status
+
+
+def describe_streaming(figures: Mapping[str, float]) -> str:
+    return (
+        f"{figures['frames_per_second']:.3g} frames a second, the first after {figures['first_frame_seconds']:.2f} s, "
+        f"with a KV cache of {gigabytes(figures['kv_cache_bytes'])} a rank"
+    )
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -1,5 +1,6 @@
 """`fastvideo generate --dry-run`: check all that can be checked without loading, and print the settings."""
 
+from fastvideo_cli.cli import pipe
 from fastvideo_cli.jobs import batch
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.model import Model
@@ -12,11 +13,15 @@ from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides
 from fastvideo_cli.settings.rows import read_rows, stream_rows
 from fastvideo_cli.settings.schema import Batch
+from fastvideo_cli.settings.values import STANDARD_STREAM
 
 
 def print_dry_run(overrides: Overrides) -> None:
     overrides = resolve_machine(overrides)
-    rows = list(stream_rows()) if overrides.get("jobs") == "-" else read_rows(overrides)
+    is_piped = overrides.get("output_path") == STANDARD_STREAM
+    if is_piped:
+        pipe.check_single_video(overrides)
+    rows = list(stream_rows()) if overrides.get("jobs") == STANDARD_STREAM else read_rows(overrides)
     checkpoint = _best_known_checkpoint(overrides["model_path"])
     if checkpoint is None:
         size = dict(zip(("height", "width"), overrides.get("preset_size", ())))
@@ -27,7 +32,7 @@ def print_dry_run(overrides: Overrides) -> None:
     runs_here = _runs_here(overrides)
     videos = batch.count_videos(rows, overrides) if runs_here else 1
     model = Model.open(checkpoint, overrides, videos, dry=True)
-    checked = batch.check(batch.expand(rows, model), model)
+    checked = pipe.check_piped(model) if is_piped else batch.check(batch.expand(rows, model), model)
     is_local = checkpoint.folder and not checkpoint.revision
     if model.files and is_local:
         model.weight_specs()

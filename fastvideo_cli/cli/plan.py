@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fastvideo_cli.cli.console import plain, print_table
+from fastvideo_cli.cli.console import describe_streaming, plain, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.messages import InputError, flag, gigabytes, notice
 from fastvideo_cli.pool.imports import importing
@@ -150,6 +150,9 @@ def _print_predictions(predictions: "list[Prediction]") -> None:
         cells += [f"{prediction.split[kind]:.1f}" for kind in SPLIT_HEADINGS]
         table.append(cells)
     print_table(table)
+    for prediction in predictions:
+        if prediction.streaming:
+            print(f"\n{' '.join(prediction.flags[2:])}: a predicted {describe_streaming(prediction.streaming)}.")
 
 
 def _print_recommendation(recommended: "Recommendation", command_line: str, profile: "Profile") -> None:

@@ -8,7 +8,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn, TimeRemainingColumn
 
-from fastvideo_cli.cli.console import say
+from fastvideo_cli.cli.console import describe_streaming, say
 from fastvideo_cli.engine.events import Done, Event, Failed, Notice, Started, Step
 from fastvideo_cli.messages import EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_OK, gigabytes
 from fastvideo_cli.outputs.record import Record
@@ -57,6 +57,9 @@ class Reporter:
         with self._lock:
             self._show(event)
 
+    def is_cancelled(self, job_id: int) -> bool:
+        return False
+
     def _show(self, event: Event) -> None:
         match event:
             case Started() if event.job_id not in self._bar_of_job:
@@ -78,7 +81,8 @@ class Reporter:
             say(f"Notice: Skipped: {event.video} is already made with these settings.")
         elif self.single_video:
             _summarise(event.record)
-        print(f"{event.video}\n", end="", flush=True)  # in one write, since replicas share the stream
+        if event.video:
+            print(f"{event.video}\n", end="", flush=True)  # in one write, since replicas share the stream
 
     def _failed(self, event: Failed) -> None:
         if event.status == EXIT_BAD_INPUT:
@@ -121,6 +125,8 @@ def _summarise(record: Record) -> None:
     peak = max(stage["peak_memory_bytes"] for stage in stages.values())
     say(f"Time:      {seconds}")
     say(f"Attention: {record['settings']['attention']} on {attention['backend']}, density {attention['density']:.2f}")
+    if streaming := record["streaming"]:
+        say(f"Stream:    {describe_streaming(streaming)}")
     if record["approximations"]:
         say(f"Approximated: {'; '.join(record['approximations'])}")
     say(f"Machine:   {record['layout']['num_gpus']} × {record['device']}, peak memory {gigabytes(peak)} a rank")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 
+from fastvideo_cli.cli import pipe
 from fastvideo_cli.cli.console import say
 from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.cli.reporter import Reporter, Tally
@@ -23,16 +24,16 @@ from fastvideo_cli.pool.pool import Pool
 from fastvideo_cli.pool.queue import share
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
+from fastvideo_cli.settings.values import STANDARD_STREAM
 
 
 def make_videos(overrides: Overrides) -> int:
     """Gives the exit status."""
     overrides = resolve_machine(overrides)
-    device, ranks = overrides["device"], overrides["num_gpus"]
-    check_device(device, local_ranks(ranks))
-    # Under torchrun this is already one of the ranks. Otherwise it is alone so far.
-    world = init_world(claim_device(device)) if launched_ranks() else Group()
-    streamed = overrides.get("jobs") == "-"
+    if overrides.get("output_path") == STANDARD_STREAM:
+        return _make_piped(overrides)
+    world = _join_ranks(overrides)
+    streamed = overrides.get("jobs") == STANDARD_STREAM
     rows = [] if streamed else world.run_on_rank0(lambda: read_rows(overrides))
     videos = batch.count_videos(rows, overrides)
     model = Model.open(open_checkpoint(overrides["model_path"]), overrides, videos)
@@ -44,11 +45,31 @@ def make_videos(overrides: Overrides) -> int:
         checked = world.run_on_rank0(lambda: _check(rows, model))
         if not checked.pending:
             return EXIT_OK
+    return _run(model, checked, Reporter(single_video=videos == 1, shows_progress=world.rank == 0))
+
+
+def _make_piped(overrides: Overrides) -> int:
+    pipe.check_single_video(overrides)
+    descriptor = pipe.take_standard_output()
+    world = _join_ranks(overrides)
+    model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
+    model.check_ranks_agree(world)
+    checked = world.run_on_rank0(lambda: pipe.check_piped(model))
+    return _run(model, checked, pipe.PipeReporter(descriptor, model.settings, shows_progress=world.rank == 0))
+
+
+def _join_ranks(overrides: Overrides) -> Group:
+    """Under torchrun this is already one of the ranks. Otherwise it is alone so far."""
+    check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
+    return init_world(claim_device(overrides["device"])) if launched_ranks() else Group()
+
+
+def _run(model: Model, checked: batch.Checked | None, reporter: Reporter) -> int:
+    settings = model.settings
     model.fetch()
-    reporter = Reporter(single_video=videos == 1, shows_progress=world.rank == 0)
-    if ranks > 1 and not launched_ranks():
+    if settings.num_gpus > 1 and not launched_ranks():
         return _run_on_pool(model, checked, reporter)
-    return on_ranks(partial(_run_here, model, checked, reporter), ranks, device, model.settings.timeout)
+    return on_ranks(partial(_run_here, model, checked, reporter), settings.num_gpus, settings.device, settings.timeout)
 
 
 def _check(rows: list[Row], model: Model) -> batch.Checked:
@@ -68,7 +89,7 @@ def _run_on_pool(model: Model, checked: batch.Checked | None, reporter: Reporter
     with closing(Pool(model, _samples(checked))) as pool:
         pool.load()
         with reporter:
-            run_batch(pool, _requests(model, checked), reporter)
+            run_batch(pool, _requests(model, checked), reporter, reporter.is_cancelled)
     return _conclude(reporter.tally, reporter)
 
 
@@ -76,7 +97,7 @@ def _run_here(model: Model, checked: batch.Checked | None, reporter: Reporter) -
     """This process is the only rank, or one of torchrun's."""
     engine = load_engine(model, _samples(checked))
     with reporter:
-        run_jobs(engine, share(_requests(model, checked), engine.mesh), reporter)
+        run_jobs(engine, share(_requests(model, checked), engine.mesh), reporter, reporter.is_cancelled)
     return _conclude(sum(engine.mesh.world.all_gather_object(reporter.tally), Tally()), reporter)
 
 

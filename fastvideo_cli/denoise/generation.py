@@ -79,6 +79,11 @@ class Generation:
         assert self._attention is not None, "there is no attention before the first call, which shows the grid"
         return self._attention
 
+    @attention.setter
+    def attention(self, path: AttentionPath) -> None:
+        self._attention = path
+        self.schedule = path.schedule
+
     @contextmanager
     def running(self, steps: int, scheduler_steps: Callable[[], int] | None = None) -> Iterator[None]:
         """`scheduler_steps` counts the finished steps, for a loop that does not call `end_step` after every one."""
@@ -99,8 +104,7 @@ class Generation:
         self.position = replace(self.position, branch=self._calls_in_step, expert=self._experts.index(transformer))
         self._calls_in_step += 1
         if self._attention is None or self._attention.grid != grid:
-            self._attention = AttentionPath(self.attention_config, grid, self.position.steps)
-            self.schedule = self._attention.schedule
+            self.attention = AttentionPath(self.attention_config, grid, self.position.steps)
         self.attention.begin_call(self.position)
 
     def begin_layer(self, layer: int) -> None:
@@ -110,6 +114,15 @@ class Generation:
         self.attention.end_call()
         if self.step_cache:
             self.step_cache.end_call()
+
+    @contextmanager
+    def call_between_steps(self, transformer: nn.Module) -> Iterator[None]:
+        """Around a call whose prediction is not used, so that no step counts it."""
+        assert self.grid
+        self.begin_call(transformer, self.grid)
+        yield
+        self.end_call()
+        self._calls_in_step = 0
 
     def end_step(self) -> None:
         finished = self.position

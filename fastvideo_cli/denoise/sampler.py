@@ -1,4 +1,4 @@
-"""A sampler turns a job into latents. So far there is one: the model's stock pipeline."""
+"""A sampler turns a job into latents. This one is the model's stock pipeline, and `causal.py` has another."""
 
 from __future__ import annotations
 

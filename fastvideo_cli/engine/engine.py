@@ -16,28 +16,27 @@ from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.sampler import Latents, PipelineSampler, Sampler
+from fastvideo_cli.engine.chunks import make_in_chunks
 from fastvideo_cli.engine.components import load_components, new_pipeline
 from fastvideo_cli.engine.decode import decode
+from fastvideo_cli.engine.delivery import Delivery
 from fastvideo_cli.engine.events import Done, Emit, notices_as_events
 from fastvideo_cli.engine.image_encoders import image_encoders_on_rank0
 from fastvideo_cli.engine.loras import AttachedLoras
 from fastvideo_cli.engine.preview import Previewer
 from fastvideo_cli.engine.progress import IsCancelled, Progress, never_cancelled
 from fastvideo_cli.engine.prompts import PromptEncoder
-from fastvideo_cli.engine.record import Stages, make_record
+from fastvideo_cli.engine.record import LatentsHash, Made, Stages, make_record
 from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import check_stale_kv_fits, footprint
+from fastvideo_cli.jobs.memory import check_keys_fit, footprint
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError, warn
 from fastvideo_cli.models.processors import GATE
-from fastvideo_cli.outputs.files import atomic, save_latents, write_bytes
+from fastvideo_cli.outputs.files import save_latents, write_bytes
 from fastvideo_cli.outputs.journal import Journal
-from fastvideo_cli.outputs.record import Record, record_path, to_json
 from fastvideo_cli.outputs.target import check_extras, claim, workspace
-from fastvideo_cli.outputs.video import write_mp4
-from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 
@@ -57,14 +56,14 @@ class Engine:
             weight_specs = model.weight_specs()
             self.has_gates = any(spec.gates for spec in weight_specs.values())
             size = footprint(self.family, settings, model.files)
-            self.offload = Offload.choose(settings, size, mesh, self._free_memory())
+            self.offload = Offload.choose(settings, size, mesh, self.mesh.free_memory())
             self.components = load_components(model, weight_specs, mesh, self.offload)
             self.offload.finish_loading()
             self.experts = {
                 name: accelerate(self.components[name], self.family, settings, self.offload) for name in weight_specs
             }
         text_encoders = self.components["text_encoder"], self.components.get("text_encoder_2")
-        self._encode = PromptEncoder(self.family, text_encoders, self.offload)
+        self.encode = PromptEncoder(self.family, text_encoders, self.offload)
         self._loras = AttachedLoras({name: self.components[name] for name in weight_specs}, self.family, mesh.device)
         self._unreported_stages = stages.measured  # loading goes into the first video's record
 
@@ -72,8 +71,9 @@ class Engine:
     def run(self, job: Job, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Done:
         """Make the job's video, unless it is there already.
 
-        The replica's first rank emits `Started` and each `Step`. It asks `is_cancelled` after each, and before it
-        writes. If that says yes, all ranks raise `Cancelled`. What either callback raises is raised on all ranks too.
+        The replica's first rank emits `Started`, each `Step` and any `Frames`. It asks `is_cancelled` after each,
+        and after decoding. If that says yes, all ranks raise `Cancelled`. What either callback raises is raised on all
+        ranks too.
         """
         with notices_as_events(job.id, emit), ExitStack() as held:
             backend = self._on_every_rank(lambda: backend_for(job, self.family, self.mesh.device))
@@ -84,22 +84,24 @@ class Engine:
             stages = Stages(self.mesh.device, self._unreported_stages)
             with stages("lora") if job.loras else nullcontext():
                 self._on_every_rank(lambda: self._loras.switch_to(job))
-            free_memory = self._free_memory(self.offload.reserved)
-            check_stale_kv_fits(job, self.family, free_memory)
+            free_memory = max(0, self.mesh.free_memory() - self.offload.reserved)
+            check_keys_fit(job, self.family, free_memory)
             _warn_if_gates_mismatch(job.settings, self.has_gates)
 
             previewer = Previewer(self.components["vae"], self.family, job.settings, self.mesh.device)
             progress = Progress(job.id, self.mesh, previewer, emit, is_cancelled)
-            progress.started(job.settings.num_inference_steps)
+            delivery = Delivery(job, video, progress, held)
+            progress.started(job.steps(self.family))
             journal = Journal(workspace(video), job.key) if video else None
             generation = Generation.for_job(job, self.family, backend, self.mesh, free_memory, journal)
             generation.on_step = progress.step
-            frames, record = self._make(job, generation, stages)
-            progress.stop_if_cancelled()
-            if video:
-                record = self.mesh.replica.run_on_rank0(lambda: self._write(video, frames, job.settings, record))
-            wanted_frames = frames.contiguous().numpy() if job.wanted.frames and frames is not None else None
-            return Done(job.id, video, record, wanted_frames)
+            held.callback(self.offload.release)
+            with traced(job.settings.trace, job.key, self.mesh.replica):
+                make = make_in_chunks if job.settings.chunk_frames else Engine._make_whole
+                made = make(self, job, generation, stages, delivery)
+            record = make_record(job, generation, made, self.mesh, stages, self.offload.mode)
+            self._unreported_stages = {}
+            return Done(job.id, video, delivery.write(record), delivery.wanted_frames())
 
     def _on_every_rank(self, work: Callable[[], T]) -> T:
         """Ranks may have different GPUs or files. What one of them refuses, all must."""
@@ -113,18 +115,14 @@ class Engine:
                 raise InputError(text)
         return result
 
-    def _make(self, job: Job, generation: Generation, stages: Stages) -> tuple[Tensor | None, Record]:
-        """The frames, on the replica's first rank, and the record."""
-        ranks = self.mesh.replica
-        with traced(job.settings.trace, job.key, ranks):
-            latents = self.denoise(job, generation, stages)
-            ranks.run_on_rank0(lambda: _save_extras(job, generation, latents))
-            with stages("decode"):
-                frames, tiles = self.decode(latents, job.settings, generation.generator)
-        record = make_record(job, generation, latents.video, self.mesh, stages, self.offload.mode, tiles)
-        self._unreported_stages = {}
+    def _make_whole(self, job: Job, generation: Generation, stages: Stages, delivery: Delivery) -> Made:
+        latents = self.denoise(job, generation, stages)
+        self.mesh.replica.run_on_rank0(lambda: _save_extras(job, generation, latents))
+        with stages("decode"):
+            frames, tiles = self.decode(latents, job.settings, generation.generator)
         # A VAE may put frames in front: CogVideoX's does, for an even number of latent ones.
-        return None if frames is None else frames[-job.settings.num_frames :], record
+        delivery.add(None if frames is None else frames[-job.settings.num_frames :])
+        return Made(str(LatentsHash().add(latents.video)), tiles)
 
     def denoise(self, job: Job, generation: Generation, stages: Stages) -> Latents:
         components = self.components | self.experts
@@ -132,7 +130,7 @@ class Engine:
             components |= image_encoders_on_rank0(self.components, self.mesh, self.offload)
         pipe = new_pipeline(components, self.family, with_image=bool(job.images))
         with stages("encode"):
-            embeddings = self.mesh.replica.run_on_rank0(lambda: self._encode(pipe, job.settings), self.mesh.device)
+            embeddings = self.mesh.replica.run_on_rank0(lambda: self.encode(pipe, job.settings), self.mesh.device)
         sampler: Sampler = PipelineSampler(pipe, embeddings)
         try:
             with stages("denoise"):
@@ -145,26 +143,8 @@ class Engine:
         """The frames, on the replica's first rank, and the number of pieces that they were decoded in."""
         vae = self.components["vae"]
         vae_input = self.family.vae_input(vae, latents.video, settings, generator)
-        split = self.family.decoder(vae, vae_input, settings, self.mesh.replica.size, self._free_memory())
+        split = self.family.decoder(vae, vae_input, settings, self.mesh.replica.size, self.mesh.free_memory())
         return decode(split, self.mesh)
-
-    def _write(self, video: Path, frames: Tensor | None, settings: Settings, record: Record) -> Record:
-        assert frames is not None
-        stages = Stages(self.mesh.device)
-        scratch = workspace(video)
-        # The record lands first, so that no video stands without one.
-        with atomic(video, scratch) as partial_video, atomic(record_path(video), scratch) as partial_record:
-            with stages("write"):
-                write_mp4(partial_video, frames, settings.fps, settings.crf)
-            record["stages"] |= stages.measured
-            record["video_bytes"] = partial_video.stat().st_size
-            partial_record.write_text(to_json(record) + "\n", encoding="utf-8")
-        return record
-
-    def _free_memory(self, reserved: int = 0) -> int:
-        """The least on any rank, so that all decide alike."""
-        by_rank = self.mesh.replica.all_gather_object(devices.free_memory(self.mesh.device))
-        return max(0, min(by_rank) - reserved)
 
 
 def _claim(job: Job, held: ExitStack) -> tuple[Path | None, bool]:

@@ -34,6 +34,14 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Frames:
+    """The video's next frames, if a stream was wanted. The job waits until `emit` returns."""
+
+    job_id: int
+    frames: np.ndarray = field(compare=False, repr=False)  # `[T, H, W, 3]` uint8
+
+
+@dataclass(frozen=True)
 class Notice:
     job_id: int
     text: str
@@ -55,7 +63,7 @@ class Failed:
     cancelled: bool = False
 
 
-Event = Started | Step | Notice | Done | Failed
+Event = Started | Step | Frames | Notice | Done | Failed
 Emit = Callable[[Event], None]
 
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from fastvideo_cli.attention.position import Position
 from fastvideo_cli.denoise.hooks import running_generation
-from fastvideo_cli.engine.events import Emit, Event, Started, Step
+from fastvideo_cli.engine.events import Emit, Event, Frames, Started, Step
 from fastvideo_cli.engine.preview import Previewer
 from fastvideo_cli.messages import Cancelled
 from fastvideo_cli.parallel.mesh import Mesh
@@ -40,6 +41,20 @@ class Progress:
             return self.previewer(generation.estimate(), finished.step)
 
         self._report(Step(self.job_id, finished.step, finished.steps, preview))
+
+    def frames(self, frames: Tensor | None, on_every_rank: bool) -> None:
+        """The first rank has them. Their reader may take any time, so `--timeout` does not apply."""
+        ranks = self.mesh.replica
+
+        def event() -> Frames:
+            assert frames is not None
+            return Frames(self.job_id, frames.numpy().copy(order="C"))  # which the reader may change
+
+        if on_every_rank:
+            self.emit(ranks.run_on_rank0(event))
+            ranks.all_gather_object(None)
+        else:
+            ranks.run_on_rank0(lambda: self.emit(event()))
 
     def stop_if_cancelled(self) -> None:
         self._report()

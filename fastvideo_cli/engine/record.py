@@ -1,15 +1,17 @@
 """What goes into a video's record: what made it, and what that cost."""
 
+import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.jobs.dtypes import decoder_dtype, default_decoder_dtype
-from fastvideo_cli.jobs.job import Job, digest
+from fastvideo_cli.jobs.job import DIGEST_LENGTH, Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.record import Record, versions
 from fastvideo_cli.parallel import devices
@@ -23,7 +25,7 @@ SkippedSteps = dict[str, list[int]]  # by guidance branch
 
 
 class Stages:
-    """Seconds and peak memory of each stage on this rank."""
+    """Seconds and peak memory of each stage on this rank. A stage may run any number of times."""
 
     def __init__(self, device: torch.device, earlier: Measurements | None = None) -> None:
         self.device = device
@@ -36,8 +38,11 @@ class Stages:
         with torch.profiler.record_function(name):
             yield
         devices.synchronize(self.device)
-        seconds = round(time.perf_counter() - start, 3)
-        self.measured[name] = {"seconds": seconds, "peak_memory_bytes": devices.take_peak_memory(self.device)}
+        earlier = self.measured.get(name, {"seconds": 0, "peak_memory_bytes": 0})
+        self.measured[name] = {
+            "seconds": round(earlier["seconds"] + time.perf_counter() - start, 3),
+            "peak_memory_bytes": max(earlier["peak_memory_bytes"], devices.take_peak_memory(self.device)),
+        }
 
     def with_highest_peaks(self, ranks: Group) -> Measurements:
         """This rank's times, beside the peak memory of whichever rank needed the most."""
@@ -91,13 +96,29 @@ def approximations(family: Family, settings: Settings, density: float, skipped: 
     return found
 
 
-def _hash(latents: Tensor) -> str:
-    return digest(latents.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+class LatentsHash:
+    """Of the latents' bytes, in the parts that they were made in."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, latents: Tensor) -> "LatentsHash":
+        self._hash.update(latents.cpu().contiguous().view(torch.uint8).numpy().data)
+        return self
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()[:DIGEST_LENGTH]
 
 
-def make_record(
-    job: Job, generation: Generation, latents: Tensor, mesh: Mesh, stages: Stages, offload: str, tiles: int
-) -> Record:
+class Made(NamedTuple):
+    """What only the making of a video shows."""
+
+    latents_hash: str
+    tiles: int  # that it was decoded in
+    streaming: dict[str, float] | None = None  # of a causal video
+
+
+def make_record(job: Job, generation: Generation, made: Made, mesh: Mesh, stages: Stages, offload: str) -> Record:
     """Every rank of the replica calls this."""
     settings = job.settings
     assert generation.schedule
@@ -110,10 +131,11 @@ def make_record(
         "approximations": approximations(generation.family, settings, density, skipped),
         "skipped_steps": skipped,
         "resumed_steps": generation.journal.replayed_steps if generation.journal else 0,
-        "decoding": {"tiles": tiles},
+        "decoding": {"tiles": made.tiles},
+        "streaming": made.streaming,
         "fingerprints": job.fingerprints,
         "key": job.key,
-        "latents": _hash(latents),
+        "latents": made.latents_hash,
         "versions": versions(),
         "device": devices.device_name(mesh.device),
         "layout": settings.model_dump(include=set(LAYOUT)) | {"offload": offload},

@@ -90,6 +90,8 @@ def _of_model(overrides: Overrides, family: Family, keeps_attention: bool) -> It
 
 def _of_settings(overrides: Overrides, offered: Overrides) -> Iterator[LeftOut]:
     backend = overrides.get("attention_backend", "auto")
+    if "chunk_frames" in overrides:
+        yield LeftOut((*SPARSE_ATTENTION, "attention_precision", "cache_threshold"), "the video is causal")
     if uses_stale_kv(overrides):
         yield LeftOut(SPARSE_ATTENTION, "stale KV cannot choose tiles")
     if "save_strategy" in overrides:

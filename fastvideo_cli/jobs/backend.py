@@ -1,6 +1,7 @@
 """Which attention kernel serves a run, and whether it can."""
 
 from itertools import cycle, islice
+from math import prod
 
 import torch
 
@@ -17,6 +18,7 @@ from fastvideo_cli.settings.schema import Acceleration, Settings
 from tile_attn.backends import WITHOUT_LSE, check_plan, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.mask_backends import choose_mask_backend
+from tile_attn.paged import choose_paged_backend
 from tile_attn.plan import Plan
 from tile_attn.trials import DENSE_WORK, MIXED_WINDOWS, SPARSE_WORK, Work
 
@@ -44,12 +46,28 @@ def pick_backend(
 
 def check_backend(settings: Settings, family: Family, device: torch.device) -> None:
     """Refuse a named backend before any video is known. `auto` waits for one, to time the backends on it."""
-    if settings.attention_backend != "auto":
+    if settings.attention_backend == "auto":
+        return
+    if settings.chunk_frames:
+        _paged_backend(settings, family, device)
+    else:
         pick_backend(settings, family, device, DTYPES[settings.dtype])
+
+
+def _paged_backend(settings: Settings, family: Family, device: torch.device) -> str:
+    page_size = prod(family.grid(settings))
+    try:
+        return choose_paged_backend(
+            settings.attention_backend, device, DTYPES[settings.dtype], family.head_dim, page_size
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def backend_for(job: Job, family: Family, device: torch.device) -> str:
     settings = job.settings
+    if settings.chunk_frames:
+        return _paged_backend(settings, family, device)
     schedule = job.schedule(family)
     text_tokens = settings.max_sequence_length if family.joint_attention else 0
     work = typical_work(schedule, text_tokens)

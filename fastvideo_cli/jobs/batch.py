@@ -145,7 +145,7 @@ def _find_target(job: Job, key: str) -> Target:
 
 def _kind_of_attention(job: Job, model: Model) -> object:
     values = [getattr(job.settings, name) for name in Attention.model_fields]
-    return model.family.grid(job.settings), *values
+    return model.family.grid(job.settings), job.settings.chunk_frames, *values
 
 
 def _bytes_of(job: Job) -> int:

@@ -14,6 +14,7 @@ from PIL.Image import Image
 from fastvideo_cli.attention.schedule import Schedule, count_dense_steps, tiling_for
 from fastvideo_cli.attention.strategy import Strategy, read_strategy
 from fastvideo_cli.jobs import images
+from fastvideo_cli.jobs.causal import Chunks, prompts_by_chunk
 from fastvideo_cli.jobs.loras import AddedLora
 from fastvideo_cli.jobs.resolve import resolve, size_at_equal_area
 from fastvideo_cli.messages import InputError, flag, times, warn
@@ -23,6 +24,7 @@ from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import file_version
 
+DIGEST_LENGTH = 32
 NOTICEABLE_CROP = 1.06  # a ratio of aspect ratios; more than rounding the size accounts for
 
 
@@ -30,7 +32,9 @@ class Wanted(NamedTuple):
     """How the video is handed over."""
 
     file: bool = True  # without one, there is no journal either
-    frames: bool = False
+    frames: bool = False  # all together, at the end
+    stream: bool = False  # as events, while it is made
+    on_every_rank: bool = False  # those events come from all ranks, not only the first
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,11 @@ class Job:
         identity = json.dumps([self.settings.identity(), self.fingerprints], sort_keys=True)
         return digest(identity.encode())
 
+    def steps(self, family: Family) -> int:
+        """Of all chunks together."""
+        chunks = Chunks.of(self.settings, family).count if self.settings.chunk_frames else 1
+        return chunks * self.settings.num_inference_steps
+
     def schedule(self, family: Family) -> Schedule:
         tiling = tiling_for(self.settings, family.grid(self.settings))
         return Schedule(
@@ -57,7 +66,7 @@ class Job:
 
 
 def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+    return hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH]
 
 
 @lru_cache(maxsize=4)
@@ -138,6 +147,8 @@ def prepare(
     settings = resolve(overrides, family, aspect)
     if "last_image" in originals and settings.num_frames == 1:
         raise InputError("--last-image-path needs more than one frame.")
+    if settings.prompt_at and prompts_by_chunk(settings, family)[0] != settings.prompt:
+        warn("--prompt-at 0 takes the place of --prompt.")
     fitted = {name: images.fit(image, settings.height, settings.width) for name, image in originals.items()}
     image_fingerprints = {name: digest(data) for name, data in image_files.items()}
     job = Job(settings, strategy, fitted, fingerprints=weights | strategy_fingerprint | image_fingerprints)
@@ -178,7 +189,11 @@ def _announce_corrections(settings: Settings, overrides: Overrides, family: Fami
 
 def _warn_of_adjusted_size(settings: Settings, overrides: Overrides, family: Family) -> None:
     side_rule = "that size" if family.fixed_size else f"a multiple of {family.size_multiple}"
-    rules = {"height": side_rule, "width": side_rule, "num_frames": f"{family.compression[0]}k + 1"}
+    compression = family.compression[0]
+    frames_rule = f"{compression}k + 1"
+    if settings.chunk_frames:
+        frames_rule = f"whole chunks, which make {compression * settings.chunk_frames}k − {compression - 1}"
+    rules = {"height": side_rule, "width": side_rule, "num_frames": frames_rule}
     for name, rule in rules.items():
         used = getattr(settings, name)
         if name in overrides and overrides[name] != used:

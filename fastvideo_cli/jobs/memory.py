@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from fastvideo_cli.attention.stale_kv import cached_rows
+from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.models.wan import Wan
 from fastvideo_cli.parallel.devices import DTYPES, total_memory
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model, takes_fp8
@@ -28,7 +30,7 @@ USABLE = 0.85  # of free memory; the rest is left for the allocator and the libr
 ROWS_PER_TOKEN = 12
 ROWS_PER_TOKEN_WITH_TIMESTEPS = 42
 ROWS_FOR_ROUNDING = 10  # more, for the fp32 temporaries of 8-bit products that are not compiled
-STALE_KV_SHARE = 0.9  # of free memory: the most that stale keys and values may take
+KEYS_SHARE = 0.9  # of free memory: the most that stale or cached keys and values may take
 QUANTIZED_BYTES_PER_WEIGHT = 1.5  # a file with fewer is quantised
 ENCODING_BYTES_PER_PIXEL = 14_000  # Wan's VAE, in fp32
 
@@ -48,6 +50,7 @@ class Footprint:
     vae: int
     activations: int
     image_encoding: int = 0  # the VAE's peak on the first rank, before any transformer has run
+    streaming: int = 0  # a causal video's KV cache and decoder, which work beside the transformer
 
     @property
     def weights(self) -> int:
@@ -55,9 +58,10 @@ class Footprint:
 
     def offload(self, free: int) -> str:
         """The least offloading that fits."""
-        if self.weights + max(self.activations, self.image_encoding) <= USABLE * free:
+        working = self.activations + self.streaming
+        if self.weights + max(working, self.image_encoding) <= USABLE * free:
             return "none"
-        return "model" if max(self.experts) + self.vae + self.activations <= USABLE * free else "block"
+        return "model" if max(self.experts) + self.vae + working <= USABLE * free else "block"
 
 
 class WeightCounts(NamedTuple):
@@ -137,7 +141,27 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
         vae=_vae_bytes(family, settings),
         activations=_activation_bytes(family, settings),
         image_encoding=ENCODING_BYTES_PER_PIXEL * encoded_pixels,
+        streaming=_streaming_bytes(family, settings),
     )
+
+
+def _streaming_bytes(family: Family, settings: Settings) -> int:
+    if not settings.chunk_frames:
+        return 0
+    assert isinstance(family, Wan)
+    in_fp32 = family.decoding_bytes(settings.height * settings.width, settings.chunk_frames)
+    decoder = in_fp32 * decoder_dtype(family, settings).itemsize // torch.float32.itemsize
+    return kv_cache_bytes(family, settings) + decoder // settings.sp_size
+
+
+def kv_cache_bytes(family: Family, settings: Settings) -> int:
+    """Of a causal video, on the rank with the most heads. Each expert has a cache."""
+    if not settings.chunk_frames:
+        return 0
+    experts = sum(name in family.configs for name in EXPERTS)
+    tokens = Chunks.of(settings, family).ring.pages * prod(family.grid(settings))
+    rows = 2 * experts * family.layers * tokens * ceil(family.heads / settings.sp_size)
+    return rows * family.head_dim * DTYPES[settings.dtype].itemsize
 
 
 def cross_attention_bytes(family: Family, settings: Settings) -> int:
@@ -157,13 +181,21 @@ def stale_kv_bytes(job: Job, family: Family) -> int:
     return 2 * rows * family.head_dim * DTYPES[settings.dtype].itemsize
 
 
-def check_stale_kv_fits(job: Job, family: Family, free_memory: int) -> None:
-    size = stale_kv_bytes(job, family)
-    if size > STALE_KV_SHARE * free_memory:
+def check_keys_fit(job: Job, family: Family, free_memory: int) -> None:
+    """Those that a video keeps from step to step."""
+    settings = job.settings
+    if settings.chunk_frames:
+        size = kv_cache_bytes(family, settings)
+        cause = f"--kv-window {settings.kv_window}"
+        advice = "Use a smaller window or size, or a larger --sp-size."
+    else:
+        size = stale_kv_bytes(job, family)
+        cause = f"--kv-exchange {settings.kv_exchange}"
+        advice = "Use --kv-exchange fresh, or sliding tiles with --warmup-steps covering the dense steps."
+    if size > KEYS_SHARE * free_memory:
         raise InputError(
-            f"--kv-exchange {job.settings.kv_exchange} would keep {size / 1e9:.1f} GB of keys on a rank, and "
-            f"{free_memory / 1e9:.1f} GB are free. Use --kv-exchange fresh, or sliding tiles with --warmup-steps "
-            "covering the dense steps."
+            f"{cause} would keep {size / 1e9:.1f} GB of keys on a rank, and {free_memory / 1e9:.1f} GB are free. "
+            f"{advice}"
         )
 
 

@@ -17,7 +17,7 @@ from fastvideo_cli.outputs.record import versions
 from fastvideo_cli.outputs.target import EXTRAS
 from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.parallel.mesh import Group
-from fastvideo_cli.settings.overrides import LAYOUT, Overrides, merge
+from fastvideo_cli.settings.overrides import LAYOUT, Overrides, as_preset, merge
 from fastvideo_cli.settings.schema import LOAD, Settings, settings_with
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
@@ -45,7 +45,7 @@ def for_checkpoint(overrides: Overrides, checkpoint: Checkpoint, family: Family,
     if may_default_to_vsa and has_gates(checkpoint, family, overrides.get("transformer_path")):
         trained = trained | {"attention": "vsa"}
     if trained:
-        overrides = merge(trained, overrides)
+        overrides = merge(as_preset(trained), overrides)
     return apply_add_on(overrides, family, hardware, keeps_attention=bool(trained))
 
 

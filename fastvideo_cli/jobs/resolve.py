@@ -2,6 +2,7 @@
 
 from math import sqrt
 
+from fastvideo_cli.jobs.causal import in_whole_chunks, with_causal_defaults
 from fastvideo_cli.jobs.resolve_attention import resolve_attention
 from fastvideo_cli.messages import InputError, flag, notice, times
 from fastvideo_cli.models.family import Family
@@ -12,6 +13,7 @@ from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides, uses_stale
 from fastvideo_cli.settings.schema import Settings
 
 MAX_SIDE = 8192
+MAX_FRAMES = 4097  # that are made at once
 MAX_VIDEO_PIXELS = 1 << 34
 # These apply only to a family that has a default for them.
 MODEL_SPECIFIC = (
@@ -47,7 +49,8 @@ def resolve_machine(overrides: Overrides) -> Overrides:
 
 def resolve_layout(overrides: Overrides, family: Family) -> Overrides:
     """Fill in the parallel degrees."""
-    guided = overrides.get("guidance_scale", family.defaults["guidance_scale"]) > 1
+    wanted = with_causal_defaults(overrides, family)
+    guided = wanted.get("guidance_scale", family.defaults["guidance_scale"]) > 1
     if uses_stale_kv(overrides) and overrides.get("ring_degree", 1) == 1:
         raise InputError(
             f"--kv-exchange {overrides['kv_exchange']} concerns a ring, so it needs --ring-degree above 1."
@@ -55,7 +58,7 @@ def resolve_layout(overrides: Overrides, family: Family) -> Overrides:
     shard_weights = overrides.get("shard_weights")
     # Weights are sharded within one CFG branch's ranks, so CFG parallelism would double each rank's share.
     defaults = {"cfg_parallel": False} if shard_weights else {}
-    layout = choose_layout(defaults | overrides, family.heads, guided)
+    layout = choose_layout(defaults | wanted, family.heads, guided)
     if shard_weights and layout.sp_size == 1:
         raise InputError("--shard-weights divides the weights among the ranks of --sp-size, and that is 1.")
     if shard_weights and overrides.get("offload") == "block":
@@ -208,14 +211,24 @@ def _resolve_size(overrides: Overrides, family: Family, aspect: float | None) ->
     else:
         height, width = size_at_equal_area(overrides, family, aspect)
     requested_frames = overrides.get("num_frames", family.defaults["num_frames"])
-    temporal_compression = family.compression[0]
-    frames = _round_to_multiple(requested_frames - 1, temporal_compression) + 1
+    if chunk_frames := overrides.get("chunk_frames"):
+        frames = in_whole_chunks(requested_frames, chunk_frames, family)
+        _check_limits(height, width, frames=in_whole_chunks(1, chunk_frames, family))
+    else:
+        frames = _round_to_multiple(requested_frames - 1, family.compression[0]) + 1
+        _check_limits(height, width, frames)
+    return {"height": height, "width": width, "num_frames": frames}
+
+
+def _check_limits(height: int, width: int, frames: int) -> None:
+    """Of what is made at once."""
+    if frames > MAX_FRAMES:
+        raise InputError(f"--num-frames is {frames}, and the limit is {MAX_FRAMES}. Only a causal video has none.")
     if height * width * frames > MAX_VIDEO_PIXELS or max(height, width) > MAX_SIDE:
         raise InputError(
             f"{times(height, width, frames)} is over the limits: {MAX_SIDE} pixels a side, and "
             f"{MAX_VIDEO_PIXELS:,} in all."
         )
-    return {"height": height, "width": width, "num_frames": frames}
 
 
 def _check_grid(settings: Settings, family: Family) -> None:
@@ -231,6 +244,7 @@ def resolve(overrides: Overrides, family: Family, aspect: float | None = None) -
     """`overrides` has been through `resolve_machine` and `resolve_layout`."""
     _check_weights(overrides, family)
     overrides = family.corrected_defaults(overrides.get("dtype", "")) | overrides
+    overrides = with_causal_defaults(overrides, family)
     values = resolve_attention(overrides, family)
     values = _resolve_sampling(values, family)
     values |= _resolve_size(overrides, family, aspect)

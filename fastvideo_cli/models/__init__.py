@@ -1,6 +1,7 @@
 """One file per model family."""
 
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.causal_wan import CausalWan
 from fastvideo_cli.models.cogvideox import CogVideoX
 from fastvideo_cli.models.family import Configs, Family
 from fastvideo_cli.models.fastwan import FastWan
@@ -12,6 +13,7 @@ from fastvideo_cli.models.wan import Wan
 FAMILIES: tuple[type[Family], ...] = (
     Wan,
     FastWan,
+    CausalWan,
     CogVideoX,
     HunyuanVideo,
     HunyuanVideo15,

@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.causal_wan import with_stock_classes
 from fastvideo_cli.models.family import Configs
 from fastvideo_cli.settings.documents import MAX_CONFIG_BYTES, parse_json, read_text
 from fastvideo_cli.settings.sources import CONFIGS, known_models
@@ -89,7 +90,7 @@ def open_checkpoint(source: str) -> Checkpoint:
     configs = {"model_index": read_json(folder / "model_index.json")}
     for name, file in _config_files(configs["model_index"]).items():
         configs[name] = read_json(folder / file)
-    return Checkpoint(source, configs, folder, None if local else folder.name)
+    return Checkpoint(source, with_stock_classes(configs), folder, None if local else folder.name)
 
 
 def shipped_checkpoint(source: str) -> Checkpoint | None:

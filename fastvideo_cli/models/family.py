@@ -111,9 +111,9 @@ class Family(ABC):
         return (frames - 1) // self.compression[0] + 1
 
     def grid(self, settings: Settings) -> Triple:
-        """Tokens in time, height and width."""
+        """Tokens in time, height and width, of one call of the transformer."""
         pixels_per_token = self.compression[1] * self.patch[1]
-        frames = ceil(self.latent_frames(settings.num_frames) / self.patch[0])
+        frames = ceil((settings.chunk_frames or self.latent_frames(settings.num_frames)) / self.patch[0])
         return frames, settings.height // pixels_per_token, settings.width // pixels_per_token
 
     # The pipeline

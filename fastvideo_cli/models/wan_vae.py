@@ -24,6 +24,7 @@ BYTES_PER_CHANNEL = 210  # of the decoder's last stage, per pixel: a 720p frame 
 # Three fp32 colours. The decoder holds the finished frames twice while it joins them, and once more as it clamps them.
 BYTES_PER_FINISHED_PIXEL = 3 * 4 * 3
 USABLE_MEMORY = 0.7
+DEFAULT_BASE_DIM = 96
 
 
 class FamilyWithWanVAE(Family):
@@ -62,13 +63,16 @@ class FamilyWithWanVAE(Family):
         self, vae: AutoencoderKLWan, latents: Tensor, settings: Settings, ranks: int, free_memory: int
     ) -> Split:
         """The same number of strips for each rank, and as few as fit."""
-        time, space = self.compression
-        pixels = latents.shape[-2:].numel() * space**2
-        frames = latents.shape[2] * time
-        channels = (vae.config.decoder_base_dim or vae.config.base_dim) / (vae.config.patch_size or 1) ** 2
-        needed = pixels * (BYTES_PER_CHANNEL * channels + BYTES_PER_FINISHED_PIXEL * frames)
+        needed = self.decoding_bytes(latents.shape[-2:].numel() * self.compression[1] ** 2, latents.shape[2])
         strips_per_rank = ceil(needed / (USABLE_MEMORY * max(free_memory, 1)) / ranks)
         return Strips(vae, latents, ranks * strips_per_rank)
+
+    def decoding_bytes(self, pixels: int, latent_frames: int) -> int:
+        """The peak, for frames of `pixels` in one strip."""
+        width = self.vae.get("decoder_base_dim") or self.vae.get("base_dim", DEFAULT_BASE_DIM)
+        channels = width / (self.vae.get("patch_size") or 1) ** 2
+        frames = latent_frames * self.compression[0]
+        return ceil(pixels * (BYTES_PER_CHANNEL * channels + BYTES_PER_FINISHED_PIXEL * frames))
 
 
 def _cast_input(conv: nn.Conv3d, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -111,7 +115,7 @@ class Strips:
                 crop = partial(_crop_input, slice(start - origin, stop - origin))
                 cleanup.enter_context(block.register_forward_pre_hook(crop))
                 origin = 2 * start
-            video = self.vae.decode(self.latents, return_dict=False)[0]
+            video = self._run_vae(strip)
         patch = self.vae.config.patch_size or 1
         left = (strip.start * scale - start) * patch
         right = (strip.stop * scale - start) * patch
@@ -122,6 +126,9 @@ class Strips:
 
     def smaller(self) -> Strips | None:
         return replace(self, count=2 * self.count) if self.count < self.width else None
+
+    def _run_vae(self, strip: slice) -> Tensor:
+        return self.vae.decode(self.latents, return_dict=False)[0]
 
     def _margins(self) -> list[int]:
         """For each stage, how many columns of its input the convolutions from there on reach."""

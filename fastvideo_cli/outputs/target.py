@@ -17,6 +17,7 @@ from fastvideo_cli.outputs.files import check_writable
 from fastvideo_cli.outputs.names import automatic_names
 from fastvideo_cli.outputs.record import read_record, record_path
 from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.settings.values import STANDARD_STREAM
 
 OTHER_FORMATS = (".gif", ".webm", ".mov", ".mkv", ".avi", ".webp", ".png", ".jpg", ".jpeg", ".json")
 GAPS = 3  # numbered names that may have been deleted before ours
@@ -36,6 +37,11 @@ def workspace(video: Path) -> Path:
 
 def named_file(output_path: str) -> Path | None:
     """None for a folder."""
+    if output_path == STANDARD_STREAM:
+        raise InputError(
+            "--output-path - streams to standard output, which `fastvideo generate` does for a single video. "
+            "Give a file or a folder here. In Python, generator.stream yields the frames."
+        )
     path = Path(output_path)
     if output_path.endswith(os.sep) or os.path.isdir(path):
         return None

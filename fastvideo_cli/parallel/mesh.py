@@ -86,6 +86,10 @@ class Mesh:
     world: Group = Group()  # those of all replicas, as `replica`
     weights: DeviceMesh | None = None  # the ranks of `sequence`, as FSDP takes them
 
+    def free_memory(self) -> int:
+        """The least on any of the replica's ranks, so that all decide alike."""
+        return min(self.replica.all_gather_object(devices.free_memory(self.device)))
+
 
 def launched_ranks() -> int | None:
     """The number of ranks that torchrun or our launcher started, if one did."""

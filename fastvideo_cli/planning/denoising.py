@@ -13,21 +13,21 @@ import torch.distributed as dist
 from torch import nn
 
 from fastvideo_cli.attention.schedule import Schedule
-from fastvideo_cli.attention.strategy import Strategy, Windows
+from fastvideo_cli.attention.strategy import DENSE, Strategy, Windows
 from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.cross_attention_cache import Precomputed
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.hooks import running_generation
-from fastvideo_cli.denoise.sampler import PipelineSampler
 from fastvideo_cli.engine.components import Components
+from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import cross_attention_bytes, stale_kv_bytes
-from fastvideo_cli.models.family import Family
+from fastvideo_cli.jobs.memory import cross_attention_bytes, kv_cache_bytes, stale_kv_bytes
+from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel.mesh import Group, Mesh, build_mesh
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
-from fastvideo_cli.planning.weightless import blank_embeddings, made_up_weights, weightless_pipeline
+from fastvideo_cli.planning.weightless import blank_sampler, made_up_weights, weightless_pipeline
 from fastvideo_cli.weights.build import build_transformer
 
 MOST_ROWS = 8  # of a strategy's distinct rows of windows; more are sampled
@@ -39,6 +39,7 @@ class Kind(NamedTuple):
     windows: Windows
     stale_kv: bool
     selects_tiles: bool = False
+    pages_seen: float = 0  # by a causal video's chunk
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,19 @@ def _count_kinds(job: Job, family: Family) -> list[Counter[Kind]]:
     return counts
 
 
+def _count_causal_kinds(job: Job, family: Family) -> list[Counter[Kind]]:
+    """A call's cost is linear in the pages that it sees, so one kind with their mean stands for all."""
+    chunks = Chunks.of(job.settings, family)
+    experts = sum(name in family.configs for name in EXPERTS)
+    window = chunks.ring.pages
+    pages_of_all_chunks = window * (window + 1) // 2 + (chunks.count - window) * window
+    # Each expert makes a clean pass over every chunk but the last.
+    calls = job.steps(family) + experts * (chunks.count - 1)
+    pages = job.settings.num_inference_steps * pages_of_all_chunks + experts * (pages_of_all_chunks - window)
+    kind = Kind((DENSE,) * family.heads, stale_kv=False, pages_seen=pages / calls)
+    return [Counter({kind: calls * family.layers})]
+
+
 def _sampled_sparse_kinds(kinds: dict[tuple[int, int], Kind], schedule: Schedule) -> dict[tuple[int, int], Kind]:
     """Each sparse row of windows is replaced by the middle one of those that are about as dense."""
     tiling = schedule.tiling
@@ -117,7 +131,12 @@ def _sampled_sparse_kinds(kinds: dict[tuple[int, int], Kind], schedule: Schedule
     return sampled
 
 
-def _job_of_kind(job: Job, kind: Kind, layers: int) -> Job:
+def first_chunk(job: Job, family: Family) -> Job:
+    frames = Chunks.of(job.settings, family).first_frame(1)
+    return replace(job, settings=job.settings.model_copy(update={"num_frames": frames}))
+
+
+def _job_of_kind(job: Job, kind: Kind, family: Family) -> Job:
     """Stale KV takes three steps, of which the second is typical."""
     changes: dict[str, object] = {
         "timesteps": None,
@@ -130,7 +149,9 @@ def _job_of_kind(job: Job, kind: Kind, layers: int) -> Job:
         changes |= {"num_inference_steps": 3, "cache_threshold": 0}
     else:
         changes |= {"num_inference_steps": 1, "kv_exchange": "fresh"}
-    one_step = (kind.windows,) * layers
+    if kind.pages_seen:
+        job = first_chunk(job, family)
+    one_step = (kind.windows,) * family.layers
     return replace(job, settings=job.settings.model_copy(update=changes), strategy=Strategy((one_step,)))
 
 
@@ -158,15 +179,18 @@ class ShortModel:
                 module.register_forward_hook(partial(self._stop_measuring, number), prepend=True)
 
     def trace_step(self, kind: Kind) -> TracedStep:
-        job, family, tracer = _job_of_kind(self.job, kind, len(self.blocks)), self.family, self.tracer
+        job, family, tracer = _job_of_kind(self.job, kind, self.family), self.family, self.tracer
         traced = self._traced = TracedStep([Cost() for _ in self.blocks], Cost())
         pipe = weightless_pipeline(self.components, self.wrapper, family, job, META)
         generation = Generation.for_job(job, family, "counted", self.mesh, int(tracer.profile.memory_bytes))
-        generation.attention_config = replace(generation.attention_config, kernel=tracer.attend)
+        paged_kernel = partial(tracer.attend_paged, pages_seen=kind.pages_seen)
+        generation.attention_config = replace(
+            generation.attention_config, kernel=tracer.attend, paged_kernel=paged_kernel
+        )
         cost_at_step = [Cost(tracer.cost)]
         generation.on_step = lambda _: cost_at_step.append(Cost(tracer.cost))
         with tracer.running():
-            sampler = PipelineSampler(pipe, blank_embeddings(family, job.settings, META))
+            sampler = blank_sampler(pipe, family, job.settings, META)
             (latents,) = sampler(job, generation)
             vae_input = family.vae_input(self.components["vae"], latents.video, job.settings, generation.generator)
 
@@ -195,8 +219,9 @@ class ShortModel:
 
 
 def trace_denoising(job: Job, family: Family, components: Components, profile: Profile) -> Denoising:
-    settings, steps = job.settings, job.settings.num_inference_steps
-    counts_by_list = _count_kinds(job, family)
+    settings = job.settings
+    counts_by_list = _count_causal_kinds(job, family) if settings.chunk_frames else _count_kinds(job, family)
+    steps = sum(counts.total() for counts in counts_by_list) // family.layers  # a clean pass counts as one
     tracer = Tracer(profile, settings.num_gpus)
     total = Cost()
     with fake_mesh(job) as mesh:
@@ -217,7 +242,7 @@ def trace_denoising(job: Job, family: Family, components: Components, profile: P
         total.add({"collectives": len(gathered), "bytes_received": sum(gathered)}, calls)
         gather_seconds = sum(tracer.transfer_seconds(size, mesh.sequence.process_group) for size in gathered)
 
-    peak = tracer.peak + stale_kv_bytes(job, family)
+    peak = tracer.peak + stale_kv_bytes(job, family) + kv_cache_bytes(family, settings)
     if traced.caches_cross_attention:  # the trace held that of its own layers
         peak += cross_attention_bytes(family, settings) - cross_attention_bytes(model.family, settings)
     return Denoising(

@@ -1,23 +1,25 @@
 """Whole runs: every stage in every layout, with the weights that each stage needs on the device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
 from fastvideo_cli.denoise.offload import choose_offload
 from fastvideo_cli.jobs.add_ons import Hardware
-from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
+from fastvideo_cli.jobs.causal import Chunks, with_causal_defaults
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, kv_cache_bytes, replicas_on_node
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.layout import Layout, count_ranks, layouts, matching
-from fastvideo_cli.planning.denoising import Denoising, trace_denoising
+from fastvideo_cli.planning.denoising import Denoising, first_chunk, trace_denoising
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import KINDS
-from fastvideo_cli.planning.vae import Stage, trace_decoding, trace_encoding
+from fastvideo_cli.planning.vae import TRACED_CHUNKS, Stage, trace_decoding, trace_encoding
 from fastvideo_cli.planning.weightless import blank_job, weightless_components
 from fastvideo_cli.settings.overrides import Overrides, merge
 from fastvideo_cli.settings.schema import Settings
@@ -38,6 +40,7 @@ class Prediction:
     split: dict[str, float]
     denoising: dict[str, float]  # one rank's counts
     host_memory_bytes: int  # of one node
+    streaming: dict[str, float] | None = None  # of a causal video, as in its record
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,21 @@ class Planner:
         latents = torch.empty(shape, dtype=vae.dtype, device=META)
         return trace_decoding(vae, latents, self.family, self.settings, ranks, free_bytes, self.profile)
 
+    def _decoding_in_chunks(
+        self, settings: Settings, chunk: torch.Size, ranks: int, free_bytes: int, held: int
+    ) -> Stage:
+        """A short video is traced, and its time is scaled by the frames. `held` bytes are taken throughout."""
+        batch, channels, chunk_frames, height, width = chunk
+        latent_frames = max(chunk_frames, TRACED_CHUNKS)
+        shape = torch.Size((batch, channels, latent_frames, height, width))
+        traced = self._decoding(shape, ranks, (free_bytes - held) // MIB * MIB)
+        frames = 1 + (latent_frames - 1) * self.family.compression[0]
+        return Stage(traced.seconds * settings.num_frames / frames, traced.peak + held)
+
     def layouts(self, overrides: Overrides) -> list[Layout]:
         """Those that agree with `overrides`."""
         ranks = count_ranks(overrides)
+        overrides = with_causal_defaults(overrides, self.family)
         guidance_scale = overrides.get("guidance_scale", self.family.defaults["guidance_scale"])
         candidates = matching(overrides, layouts(ranks, self._ranks_on_node(ranks), guided=guidance_scale > 1))
         if overrides.get("shard_weights"):
@@ -103,15 +118,31 @@ class Planner:
         job = blank_job(overrides | layout._asdict(), self.family)
         settings = job.settings
         sizes = footprint(self.family, settings, {})
-        capacity = self._memory_per_rank(settings)
-        offload = "none" if self.profile.cpu else choose_offload(settings, sizes, capacity)
+        offload = "none" if self.profile.cpu else choose_offload(settings, sizes, self._memory_per_rank(settings))
+        prediction = self._predict(job, layout, sizes, offload)
+        if not settings.chunk_frames:
+            return prediction
+        streaming = {
+            "frames_per_second": settings.num_frames / (prediction.seconds - prediction.split["encoding"]),
+            "first_frame_seconds": self._predict(first_chunk(job, self.family), layout, sizes, offload).seconds,
+            "kv_cache_bytes": kv_cache_bytes(self.family, settings),
+        }
+        return replace(prediction, streaming=streaming)
 
+    def _predict(self, job: Job, layout: Layout, sizes: Footprint, offload: str) -> Prediction:
+        settings = job.settings
+        capacity = self._memory_per_rank(settings)
         denoising = trace_denoising(job, self.family, self.components, self.profile)
         resident_weights, denoising_weights = _weights_on_device(settings, denoising, sizes, offload)
         image_encoding = self._encoding(denoising.encoded_shape) if denoising.encoded_shape else Stage()
         replica_ranks = settings.num_gpus // settings.dp_size
         free_bytes = (capacity - resident_weights) // MIB * MIB  # rounded, so that more layouts share a trace
-        decoding = self._decoding(denoising.vae_shape, replica_ranks, free_bytes)
+        if settings.chunk_frames:
+            # The decoder's cache stays while a chunk is denoised, and the KV cache while it is decoded.
+            held = denoising_weights - resident_weights + denoising.peak
+            decoding = self._decoding_in_chunks(settings, denoising.vae_shape, replica_ranks, free_bytes, held)
+        else:
+            decoding = self._decoding(denoising.vae_shape, replica_ranks, free_bytes)
 
         split = _denoising_split(denoising) | {
             "offload": self._offload_seconds(settings, denoising, sizes, offload),
@@ -165,7 +196,8 @@ class Planner:
     def _host_bytes(self, settings: Settings, denoising: Denoising, sizes: Footprint, offload: str, peak: int) -> int:
         """On the fullest node."""
         ranks = self._ranks_on_node(settings.num_gpus)
-        video_bytes = settings.num_frames * settings.height * settings.width * 3
+        frames = (settings.chunk_frames or 0) * self.family.compression[0] or settings.num_frames  # held at once
+        video_bytes = frames * settings.height * settings.width * 3
         process_bytes = ranks * PROCESS_BYTES + replicas_on_node(settings, ranks) * VIDEO_COPIES * video_bytes
         if self.profile.cpu:
             return process_bytes + ranks * peak
@@ -210,6 +242,11 @@ class Planner:
         for factor in (2, 4, 8):
             yield fewest_weights | {"num_gpus": ranks * factor, "sp_size": ranks * factor}
 
+        if chunk_frames := self.settings.chunk_frames:  # its memory follows the window, not the length
+            chunks_seen = Chunks.of(self.settings, self.family).ring.pages
+            for factor in (2, 4, 8):
+                yield fewest_weights | {"kv_window": max(1, chunks_seen // factor) * chunk_frames}
+            return
         temporal_compression = self.family.compression[0]
         later_latent_frames = (self.settings.num_frames - 1) // temporal_compression  # the first frame has its own
         for factor in (2, 4, 8):

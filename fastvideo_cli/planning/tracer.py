@@ -173,6 +173,16 @@ class Tracer(TorchDispatchMode):
             return out, torch.empty(q.shape[:3], device=META)
         return out
 
+    def attend_paged(
+        self, q: Tensor, key_pages: Tensor, *_args: object, pages_seen: float, **_kwargs: object
+    ) -> Tensor:
+        """Stands in for `paged_attention`, as if the block table listed `pages_seen` pages."""
+        page = key_pages[0]
+        flops = 4 * q.numel() * len(page) * pages_seen
+        flop_rate = self.profile.rates.of(_precision(q)) * self.efficiency.attention
+        self.spend("attention", 2 * _distinct_bytes(q) + 2 * page.nbytes * pages_seen, flops, flop_rate)
+        return torch.empty(q.shape, dtype=q.dtype, device=META)
+
     def _attention_rate(self, q: Tensor, plan: Plan, precision: str) -> float:
         """Half of the FLOPs are in QK^T, which int8 and fp8 speed up, and half in PV, which only fp8 does."""
         rates = self.profile.rates

@@ -10,7 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from fastvideo_cli.denoise.causal import CausalSampler
 from fastvideo_cli.denoise.cfg_parallel import NEGATIVE
+from fastvideo_cli.denoise.sampler import PipelineSampler, Sampler
 from fastvideo_cli.denoise.wrapper import Wrapper
 from fastvideo_cli.engine.components import Components, new_pipeline
 from fastvideo_cli.engine.image_encoders import encoder_output
@@ -92,6 +94,13 @@ def blank_embeddings(family: Family, settings: Settings, device: torch.device) -
             else:
                 embeddings[prefix + name] = torch.randn(1, *shape, dtype=DTYPES[settings.dtype], device=device)
     return embeddings
+
+
+def blank_sampler(pipe: DiffusionPipeline, family: Family, settings: Settings, device: torch.device) -> Sampler:
+    embeddings = blank_embeddings(family, settings, device)
+    if settings.chunk_frames:
+        return CausalSampler([pipe.transformer], {0: embeddings["prompt_embeds"]})
+    return PipelineSampler(pipe, embeddings)
 
 
 def weightless_components(family: Family, settings: Settings) -> Components:

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from queue import SimpleQueue
 
 from fastvideo_cli.engine.events import Done, Emit, Failed
+from fastvideo_cli.engine.progress import IsCancelled
 from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.messages import InputError, Interrupted, RunError
 from fastvideo_cli.pool.loop import failed
 from fastvideo_cli.pool.pool import LoadFailure, Pool
 
 
-def run_batch(pool: Pool, requests: Iterable[Request], emit: Emit) -> None:
+def run_batch(pool: Pool, requests: Iterable[Request], emit: Emit, is_cancelled: IsCancelled) -> None:
     """As `run_jobs`. Each replica takes the next request when it is free, and emits from a thread of its own."""
     remaining = iter(requests)
     reading = threading.Lock()
@@ -24,7 +25,7 @@ def run_batch(pool: Pool, requests: Iterable[Request], emit: Emit) -> None:
     def feed_replica() -> None:
         try:
             while request := next_request():
-                emit(_outcome(pool, request, emit))
+                emit(_outcome(pool, request, emit, is_cancelled))
         except Exception as error:
             ends.put(error)
         else:
@@ -37,9 +38,9 @@ def run_batch(pool: Pool, requests: Iterable[Request], emit: Emit) -> None:
             raise error
 
 
-def _outcome(pool: Pool, request: Request, emit: Emit) -> Done | Failed:
+def _outcome(pool: Pool, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed:
     try:
-        return pool.run(request, emit)
+        return pool.run(request, emit, is_cancelled)
     except (LoadFailure, Interrupted):
         raise  # no later request would fare better
     except (InputError, RunError) as error:

@@ -20,7 +20,7 @@ from fastvideo_cli.jobs.resolve import check_loras
 from fastvideo_cli.messages import InputError, notices_to, times
 from fastvideo_cli.models.family import EXPERTS
 from fastvideo_cli.server.fields import FIELDS, IMAGE_FIELDS
-from fastvideo_cli.server.options import MAX_SIDE, MAX_STEPS, MAX_UPLOAD_PIXELS, Options
+from fastvideo_cli.server.options import MAX_FRAMES, MAX_SIDE, MAX_STEPS, MAX_UPLOAD_PIXELS, Options
 from fastvideo_cli.server.store import Order
 from fastvideo_cli.settings.overrides import Overrides, read_keywords
 from fastvideo_cli.settings.schema import Settings
@@ -109,6 +109,8 @@ class Catalogue:
         sizes = settings.width, settings.height, settings.num_frames
         if max(settings.width, settings.height) > MAX_SIDE:
             raise InputError(f"The size is {times(*sizes[:2])}, and the limit is {MAX_SIDE} pixels a side.")
+        if settings.num_frames > MAX_FRAMES:
+            raise InputError(f"The video has {settings.num_frames:,} frames, and the limit is {MAX_FRAMES:,}.")
         if prod(sizes) > self.options.max_pixels:
             raise InputError(
                 f"{times(*sizes)} (width, height, frames) is over the limit of {self.options.max_pixels:,} pixels."

@@ -35,6 +35,9 @@ SETTING_FIELDS = (
     "boundary_ratio",
     "decode_timestep",
     "decode_noise_scale",
+    "chunk_frames",
+    "kv_window",
+    "kv_sink",
     "attention",
     "density",
     "tile_score",
@@ -45,8 +48,8 @@ SETTING_FIELDS = (
     "cache_threshold",
 )
 IMAGE_FIELDS = {"input_reference": "image_path", "last_image": "last_image_path"}  # with their settings
-FIELDS = ("model", "size", "seconds", "lora", "lora_scale", *IMAGE_FIELDS, *SETTING_FIELDS)
-LIST_FIELDS = ("lora", "lora_scale", "timesteps", "window")
+FIELDS = ("model", "size", "seconds", "lora", "lora_scale", "prompt_at", *IMAGE_FIELDS, *SETTING_FIELDS)
+LIST_FIELDS = ("lora", "lora_scale", "prompt_at", "timesteps", "window")
 SIZE = re.compile(r"\s*([0-9]{1,6})\s*[xX×]\s*([0-9]{1,6})\s*")
 
 Value = str | bytes  # text, or an uploaded file
@@ -73,6 +76,8 @@ def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], d
         raise ApiError(400, "model_not_found", message, "model")
 
     entries = [Entry(name, value, place=name) for name, value in single.items() if name in SETTING_FIELDS]
+    if "prompt_at" in texts:
+        entries.append(Entry("prompt_at", texts["prompt_at"], place="prompt_at"))
     if "size" in single:
         entries += _size_entries(single["size"])
     if "seconds" in single:

@@ -9,6 +9,7 @@ MAX_BODY_BYTES = 16 * MIB
 MAX_TEXT_LENGTH = 10_000  # of any field
 MAX_UPLOAD_PIXELS = 1 << 26
 MAX_SIDE = 4096
+MAX_FRAMES = 4097  # of a causal video too
 MAX_STEPS = 200
 MAX_LORAS = 8  # of one video
 DEFAULT_MAX_QUEUE = 256

@@ -43,6 +43,8 @@ class Running:
 
     notices: list[str]
     started: bool = False
+    starts: int = 0  # it starts again when another replica's rank dies
+    is_causal: bool = False
     steps_done: int = 0
     steps: int = 1
     cancelled: bool = False
@@ -183,6 +185,7 @@ class Runner:
             return
         try:
             request = self._prepare(job)
+            running.is_causal = bool(request.job and request.job.settings.chunk_frames)
             self.pool.run(request, partial(self._follow, running), lambda _: running.cancelled)
         except Cancelled:
             self.metrics.ended.labels("cancelled").inc()
@@ -223,6 +226,7 @@ class Runner:
         match event:
             case Started():
                 running.started, running.steps = True, event.steps
+                running.starts += 1
             case Step():
                 running.steps_done, running.steps = max(running.steps_done, event.index + 1), event.total
                 if running.wants_preview and event.preview:

@@ -4,16 +4,19 @@ Those that only read are coroutines, so that a status never waits for a thread b
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse, JSONResponse, Response
 
+from fastvideo_cli.outputs.fragments import fragments_path
 from fastvideo_cli.server import pictures
 from fastvideo_cli.server.body import read_fields
 from fastvideo_cli.server.errors import ApiError
 from fastvideo_cli.server.fields import read_order
+from fastvideo_cli.server.live import LiveResponse
 from fastvideo_cli.server.runner import Runner, Running
 from fastvideo_cli.server.store import Order, QueueFull, StoredJob
 
@@ -81,7 +84,10 @@ def delete(video_id: str, runner: Server) -> Response:
 
 @router.get("/{video_id}/content")
 def download(video_id: str, runner: Server, variant: Literal["video", "thumbnail"] = "video") -> Response:
+    running = runner.running.get(video_id)
     job = _stored(runner, video_id)
+    if job.status == "queued" and variant == "video" and running and running.started and running.is_causal:
+        return _live(runner, job, running)
     if job.status != "completed":
         state = "has failed" if job.status == "failed" else "is not ready yet"
         raise ApiError(404, "video_not_ready", f"This video {state}.")
@@ -90,7 +96,7 @@ def download(video_id: str, runner: Server, variant: Literal["video", "thumbnail
         raise ApiError(404, "video_not_found", "This video's file has been removed from the server's disk.")
     if variant == "thumbnail":
         return Response(pictures.thumbnail(path), media_type="image/webp")
-    return FileResponse(path, media_type="video/mp4", filename=path.name, content_disposition_type="inline")
+    return _file(path)
 
 
 @router.get("/{video_id}/preview")
@@ -104,6 +110,25 @@ def preview(video_id: str, runner: Server) -> Response:
     step, frames = running.preview
     seconds = job.settings["num_frames"] / job.settings["fps"]
     return Response(pictures.animation(frames, seconds), media_type="image/webp", headers={"X-Step": str(step)})
+
+
+def _file(video: Path) -> Response:
+    return FileResponse(video, media_type="video/mp4", filename=video.name, content_disposition_type="inline")
+
+
+def _live(runner: Runner, job: StoredJob, running: Running) -> Response:
+    video, starts = runner.store.video_path(job.id), running.starts
+    try:
+        file = fragments_path(video).open("rb")
+    except FileNotFoundError:  # the job has ended just now
+        if video.exists():
+            return _file(video)
+        raise ApiError(404, "video_not_ready", "This video is not ready yet.") from None
+    return LiveResponse(
+        file,
+        is_growing=lambda: running.starts == starts and runner.running.get(job.id) is running,
+        is_whole=lambda: running.starts == starts and video.exists(),
+    )
 
 
 def _enqueue(runner: Runner, order: Order, idempotency_key: str | None) -> str:
@@ -156,6 +181,7 @@ def _video(runner: Runner, job: StoredJob, running: Running | None) -> dict[str,
         "remixed_from_video_id": None,
         "error": {"code": job.error_code, "message": job.error_message} if job.status == "failed" else None,
         **{name: settings[name] for name in ("seed", "num_frames", "fps", "num_inference_steps")},
+        "live": status == "in_progress" and bool(running and running.is_causal),
         "lora": list(job.loras),
         "notices": notices,
     }

@@ -23,6 +23,7 @@ NOT_SETTINGS = (
     "gpu_dtypes",  # from the model's entry in configs/models.yaml
     "former_defaults",  # likewise
     "add_on",  # an `AddOn`
+    "for_whole_videos",  # the names of what a preset has set, and a causal video does without
 )
 IMPLY_STA = ("window", "mask_strategy_file_path", "max_attention_error")
 STA_ONLY = (*IMPLY_STA, "save_strategy")
@@ -78,6 +79,11 @@ SUPERSEDES = {
     "jobs": ("prompt_txt",),
 }
 GUIDED_ONLY = ("negative_prompt", "guidance_scale_2", "guidance_schedule", "cfg_parallel")
+CAUSAL_ONLY = ("kv_window", "kv_sink", "prompt_at")
+# What a preset chooses for a model that makes its video all at once.
+WHOLE_VIDEO_SAMPLING = frozenset(
+    ("guidance_scale", *GUIDED_ONLY, "scheduler", "num_inference_steps", "flow_shift", "attention", *SPARSE_ONLY)
+)
 
 
 def without_none(values: Mapping[str, Any]) -> Overrides:
@@ -236,8 +242,23 @@ def merge(*sources: Overrides) -> Overrides:
         kept = {name: value for name, value in merged.items() if name not in dropped}
         if "add_on" in kept:
             kept["add_on"] = kept["add_on"].without(dropped)
-        merged = kept | values
-    return merged
+        of_presets = (merged.get("for_whole_videos", set()) - dropped) | values.get("for_whole_videos", set())
+        merged = kept | values | {"for_whole_videos": of_presets}
+    return _without_presets_sampling_if_causal(merged)
+
+
+def as_preset(overrides: Overrides) -> Overrides:
+    """Mark the sampling that `--chunk-frames` replaces. What users set themselves is used or refused instead."""
+    if "chunk_frames" in overrides:
+        return overrides
+    return overrides | {"for_whole_videos": _with_implied_attention(overrides).keys() & WHOLE_VIDEO_SAMPLING}
+
+
+def _without_presets_sampling_if_causal(merged: Overrides) -> Overrides:
+    of_presets = merged.get("for_whole_videos", set())
+    if of_presets and "chunk_frames" not in merged:
+        return merged
+    return {name: value for name, value in merged.items() if name not in (*of_presets, "for_whole_videos")}
 
 
 def fixed_window(overrides: Overrides) -> Overrides:

@@ -11,13 +11,14 @@ from fastvideo_cli.settings.values import (
     Count,
     FilePath,
     Integer,
-    JobsPath,
     ModelSource,
     Number,
     Numbers,
     PathOrName,
+    PathOrStream,
     PathsOrNames,
     Precision,
+    PromptChanges,
     Steps,
     Template,
     Text,
@@ -61,7 +62,7 @@ class Weights(SettingsGroup):
     lora_path_2: PathsOrNames | None = setting(None, "FILE", "A LoRA for the second expert. Repeatable.", REPEATS)
     lora_scale_2: Numbers | None = setting(None, "X", "Its strength, once per LoRA.", REPEATS)
     transformer_path: PathOrName | None = setting(
-        None, "FILE", "One safetensors or GGUF file, in place of the model's.", LOAD
+        None, "FILE", "One safetensors, GGUF or .pt file, in place of the model's.", LOAD
     )
     transformer_path_2: PathOrName | None = setting(None, "FILE", "The same for the second expert.", LOAD)
     weight_dtype: Annotated[Literal["auto", "fp8"], Choice] = setting(
@@ -75,7 +76,7 @@ class Weights(SettingsGroup):
 class Sampling(SettingsGroup):
     height: Count = setting(..., "PIXELS", "Adjusted to the model's rule, with a notice.", le=8192)
     width: Count = setting(..., "PIXELS", "Adjusted likewise.", le=8192)
-    num_frames: Count = setting(..., "N", "Adjusted likewise.", le=4097)
+    num_frames: Count = setting(..., "N", "Adjusted likewise.", le=10**12)
     num_inference_steps: Count = setting(..., "N", "Denoising steps.", le=1000)
     guidance_scale: Number = setting(..., "X", "Classifier-free guidance; 1 turns it off.", ge=0)
     guidance_schedule: Annotated[Literal["constant", "dynamic"], Choice] = setting(
@@ -100,6 +101,21 @@ class Sampling(SettingsGroup):
     @property
     def guided(self) -> bool:
         return self.guidance_scale > 1
+
+
+class Causal(SettingsGroup):
+    chunk_frames: Count | None = setting(
+        None, "N", "Make a Wan video causally, this many latent frames at a time, at any length.", le=1024
+    )
+    kv_window: Count | None = setting(
+        None, "N", "Latent frames that a chunk sees, with its own and the sink's. Default: 21.", le=1 << 20
+    )
+    kv_sink: Integer | None = setting(
+        None, "N", "First latent frames that never leave the window. Default: 0.", ge=0, le=1 << 20
+    )
+    prompt_at: PromptChanges | None = setting(
+        None, "FRAME:TEXT", "Another prompt, from the first chunk at or after this video frame. Repeatable.", REPEATS
+    )
 
 
 class Attention(SettingsGroup):
@@ -175,8 +191,12 @@ class Machine(SettingsGroup):
 
 
 class Output(SettingsGroup):
-    output_path: FilePath = setting(
-        "outputs/", "FILE_OR_FOLDER", "An .mp4 file or a folder. Default: outputs/.", INCIDENTAL, validate_default=True
+    output_path: PathOrStream = setting(
+        "outputs/",
+        "FILE_OR_FOLDER|-",
+        "An .mp4 file, a folder, or - to stream to standard output. Default: outputs/.",
+        INCIDENTAL,
+        validate_default=True,
     )
     fps: Count = setting(..., "N", "Frames per second.", le=1000)
     crf: Integer = setting(18, "N", "H.264 quality, from 1 (best) to 51. Default: 18.", ge=1, le=51)
@@ -190,7 +210,9 @@ class Output(SettingsGroup):
 
 class Batch(SettingsGroup):
     prompt_txt: FilePath | None = setting(None, "FILE", "A video for each line.", INCIDENTAL)
-    jobs: JobsPath | None = setting(None, "FILE|-", "JSON Lines, with one video's settings in each row.", INCIDENTAL)
+    jobs: PathOrStream | None = setting(
+        None, "FILE|-", "JSON Lines, with one video's settings in each row.", INCIDENTAL
+    )
     num_videos_per_prompt: Count = setting(1, "N", "With the seed, and those after it.", INCIDENTAL, le=100_000)
     output_name: Template | None = setting(None, "TEMPLATE", "From {prompt}, {seed} and {index}.", INCIDENTAL)
 
@@ -199,7 +221,7 @@ class Acceleration(Parallel, Attention):
     """What `accelerate_pipeline` takes."""
 
 
-class Settings(Batch, Output, Machine, Acceleration, Sampling, Weights, Input):
+class Settings(Batch, Output, Machine, Acceleration, Causal, Sampling, Weights, Input):
     """Everything about one video, resolved."""
 
     def identity(self) -> dict[str, Any]:
@@ -208,7 +230,7 @@ class Settings(Batch, Output, Machine, Acceleration, Sampling, Weights, Input):
         return self.model_dump(mode="json", exclude=incidental(self.kv_exchange), exclude_defaults=True)
 
 
-GROUPS = (Input, Weights, Sampling, Attention, Parallel, Machine, Output, Batch)
+GROUPS = (Input, Weights, Sampling, Causal, Attention, Parallel, Machine, Output, Batch)
 
 
 def metadata(name: str) -> Any:

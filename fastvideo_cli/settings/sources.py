@@ -14,7 +14,7 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.documents import Pairs, read_tree
 from fastvideo_cli.settings.foreign import translate
-from fastvideo_cli.settings.overrides import AddOn, Overrides, merge, read_overrides
+from fastvideo_cli.settings.overrides import AddOn, Overrides, as_preset, merge, read_overrides
 from fastvideo_cli.settings.recognise import KnownModel, recognise
 from fastvideo_cli.settings.schema import Settings, incidental
 
@@ -76,7 +76,7 @@ def read_config(path: Path) -> Overrides:
 
 def _read_preset(path: Path) -> Overrides:
     """A preset's size is a default, which an image may reshape."""
-    preset = read_config(path)
+    preset = as_preset(read_config(path))
     if "height" not in preset:
         return preset
     return preset | {"preset_size": (preset["height"], preset["width"]), "height": None, "width": None}

@@ -5,12 +5,17 @@ A validator that returns a value of another type unchanged leaves it for pydanti
 
 import os
 import re
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from string import Formatter
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
+
+from fastvideo_cli.settings.documents import Pairs
+
+STANDARD_STREAM = "-"  # in place of a path: standard input or output
 
 
 def _not_a_bool(value: object) -> object:
@@ -48,8 +53,8 @@ def _path(value: object) -> object:
     return _absolute(value) if isinstance(value, str | os.PathLike) else value
 
 
-def _path_or_stdin(value: object) -> object:
-    return value if value == "-" else _path(value)
+def _path_or_stream(value: object) -> object:
+    return value if value == STANDARD_STREAM else _path(value)
 
 
 def _path_or_name(value: object) -> object:
@@ -95,6 +100,30 @@ def _timesteps(values: tuple[float, ...]) -> tuple[float, ...]:
     if not (in_range and falling):
         raise ValueError("needs falling numbers from at most 1000 to above 0, like 1000,750,500,250")
     return values
+
+
+def _prompt_changes(value: object) -> list[object]:
+    """Takes `FRAME:TEXT`, a mapping from frames to texts, or a list of those or of pairs."""
+    if isinstance(value, Pairs):
+        return [f"{pair.key}:{pair.value}" if isinstance(pair.value, str) else pair.value for pair in value]
+    if isinstance(value, Mapping):
+        return _prompt_changes(list(value.items()))
+    if not isinstance(value, list | tuple):
+        return [value]
+    if len(value) == 2 and isinstance(value[1], str) and re.fullmatch("-?[0-9]+", str(value[0])):
+        return [f"{value[0]}:{value[1]}"]
+    return [change for item in value for change in _prompt_changes(item)]
+
+
+def split_prompt_change(change: str) -> tuple[int, str]:
+    frame, _, text = change.partition(":")
+    if not re.fullmatch(r"\s*[0-9]{1,12}\s*", frame) or not text.strip():
+        raise ValueError("needs a frame's number, a colon and a prompt, like 48:the sun sets")
+    return int(frame), text.strip()
+
+
+def _by_frame(changes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"{frame}:{text}" for frame, text in sorted(map(split_prompt_change, changes)))
 
 
 def _is_template_field(name: str, format_spec: str) -> bool:
@@ -150,5 +179,6 @@ Window = Annotated[tuple[int, int, int] | Literal["auto"], BeforeValidator(_wind
 PathsOrNames = Annotated[tuple[PathOrName, ...], BeforeValidator(_one_or_more)]
 Numbers = Annotated[tuple[Number, ...], BeforeValidator(_one_or_more)]
 Timesteps = Annotated[tuple[Number, ...], BeforeValidator(_split_numbers), AfterValidator(_timesteps)]
-JobsPath = Annotated[str, BeforeValidator(_path_or_stdin)]
+PromptChanges = Annotated[tuple[Text, ...], BeforeValidator(_prompt_changes), AfterValidator(_by_frame)]
+PathOrStream = Annotated[str, BeforeValidator(_path_or_stream)]
 Template = Annotated[Text, AfterValidator(_template)]

@@ -56,7 +56,7 @@ def weight_files(folder: Path) -> list[Path]:
             return [single]
     message = f"{folder} has no safetensors weights."
     if any(folder.glob("*.bin")):
-        message += " Its .bin files are pickles, which can run code and are never loaded."
+        message += " Its .bin files are pickles, which are not read from a model's folder."
     raise InputError(message)
 
 

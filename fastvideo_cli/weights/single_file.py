@@ -1,4 +1,4 @@
-"""A whole transformer in one file: safetensors (plain or scaled fp8), or GGUF."""
+"""A whole transformer in one file: safetensors or torch's own (plain or scaled fp8), or GGUF."""
 
 import re
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.weights import pickled
 from fastvideo_cli.weights.files import StateDict, Weights, check_tensor_file
 from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import QuantizedWeight
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
     from gguf import GGMLQuantizationType
 
 
-def _read_safetensors(path: Path) -> StateDict:
-    tensors = load_file(path)
+def _read_tensors(path: Path, load: Callable[[Path], dict[str, Tensor]]) -> StateDict:
+    tensors = load(path)
     state_dict: dict[str, Tensor | QuantizedWeight] = {}
     for name, tensor in tensors.items():
         is_weight = name.endswith(".weight")
@@ -30,7 +31,7 @@ def _read_safetensors(path: Path) -> StateDict:
         scale = tensors.get(f"{module}.scale_weight", tensors.get(f"{module}.weight_scale"))
         if is_weight and not tensor.is_floating_point():
             raise InputError(
-                f"In {path}, {name} is {tensor.dtype}. Of quantised safetensors files, only fp8 ones are read."
+                f"In {path}, {name} is {tensor.dtype}. Of quantised files, only fp8 and GGUF ones are read."
             )
         if scale is not None and scale.numel() not in (1, len(tensor)):
             raise InputError(f"In {path}, {name} has scales per block. Only a scale per tensor or per row is read.")
@@ -136,8 +137,10 @@ def _check_no_extra_blocks(path: Path, state_dict: StateDict, converter: NameCon
 def file_weights(path: Path, converter: NameConverter) -> Weights:
     if path.suffix.lower() == ".gguf":
         read = _gguf_reader(path)
+    elif path.suffix.lower() in pickled.SUFFIXES:
+        read = partial(_read_tensors, path, pickled.read_pickled)
     else:
         check_tensor_file(path)
-        read = partial(_read_safetensors, path)
+        read = partial(_read_tensors, path, load_file)
     _check_no_extra_blocks(path, read(), converter)
     return Weights(str(path), lambda: _with_diffusers_names(read(), converter))

@@ -13,6 +13,7 @@ from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.weights import pickled
 from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
 from fastvideo_cli.weights.files import Weights, folder_weights
 from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
@@ -42,9 +43,9 @@ def file_sources(settings: Settings, name: str) -> tuple[str, ...]:
 
 
 def _check_suffix(file: str, source: str, setting: str) -> None:
-    suffixes = (".safetensors",) if setting.startswith("lora") else (".safetensors", ".gguf")
+    suffixes = (".safetensors",) if setting.startswith("lora") else (".safetensors", ".gguf", *pickled.SUFFIXES)
     if not file.lower().endswith(suffixes):
-        raise InputError(f"{flag(setting)} {source} must be a {' or '.join(suffixes)} file. Pickles are never loaded.")
+        raise InputError(f"{flag(setting)} {source} must be a {' or '.join(suffixes)} file.")
 
 
 def locate(source: str, setting: str, fetch: bool) -> Path | None:

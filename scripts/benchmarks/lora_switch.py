@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder")
     options, flags = parser.parse_known_args()
-    settings = DEFAULTS | read_flags({}, flags)
+    settings: dict[str, Any] = DEFAULTS | read_flags({}, flags)
     with tempfile.TemporaryDirectory() as scratch:
         loras = [write_lora(Path(scratch, f"{number}.safetensors"), options.folder) for number in range(4)]
         plain = VideoGenerator.from_pretrained(options.folder, **settings)

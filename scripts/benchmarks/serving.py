@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
@@ -29,6 +30,7 @@ COMMAND = [sys.executable, "-m", "fastvideo_cli"]
 DEMO = ["--config", "demo", "--device", "cpu"]
 PROMPT = "lava drifting up"
 SMALL: dict[str, Any] = {"height": 96, "width": 128, "num_frames": 9}
+TICK_SECONDS, TICKS_PER_POLL = 0.02, 25
 Make = Callable[[int], Path]  # from a seed to its finished video
 
 
@@ -90,8 +92,15 @@ def served(ranks: int) -> Iterator[Make]:
     with closing(Server(f"--sp-size={ranks}", "--output-path", "served/")) as server:
 
         def make(seed: int) -> Path:
-            server.wait_for(video := server.create(seed=seed))
-            return Path(f"served/{video}.mp4")
+            """Polls as often as the server tells clients to. The file shows when to ask for the last time."""
+            video = server.create(seed=seed)
+            path = Path(f"served/{video}.mp4")
+            for tick in count(1):
+                time.sleep(TICK_SECONDS)
+                if path.exists() or (tick % TICKS_PER_POLL == 0 and server.status(video) == "failed"):
+                    break
+            assert server.wait_for(video, TICK_SECONDS) == "completed"
+            return path
 
         yield make
 
@@ -121,7 +130,7 @@ def kills(count: int = 30) -> None:
     """On two ranks. Some kills come while the model loads, and most while it works."""
     draw = random.Random(0)
     start = partial(Server, "--sp-size=2", "--output-path", "killed/")
-    fields = SMALL | {"num_inference_steps": 30}
+    fields: dict[str, Any] = SMALL | {"num_inference_steps": 30}
     server = start()
     seeds: dict[str, int] = {}
     victims = []

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fastvideo_cli.engine import engine
+from fastvideo_cli.engine import delivery, engine
 from fastvideo_cli.outputs.video import write_mp4
 from fastvideo_cli.parallel import devices
 from tests.support import tiny
@@ -61,7 +61,7 @@ def test_help_imports_no_torch():
 
 def test_the_frames_are_stocks(generate, model, monkeypatch):
     written = []
-    monkeypatch.setattr(engine, "write_mp4", lambda *args: (written.append(args[1]), write_mp4(*args)))
+    monkeypatch.setattr(delivery, "write_mp4", lambda *args: (written.append(args[1]), write_mp4(*args)))
     generate()
     expected = call(stock_pipeline(model()), output_type="np", **SMALL)[0] * 255
     assert np.abs(written[0].numpy() - expected).max() < 0.51 < expected.std()
@@ -109,7 +109,7 @@ def test_a_failed_write_leaves_the_old_video_and_nothing_else(generate, monkeypa
 
     generate(output_path="out/x.mp4")
     before = {path.name: path.read_bytes() for path in Path("out").glob("x.*")}
-    monkeypatch.setattr(engine, "write_mp4", fill_the_disk)
+    monkeypatch.setattr(delivery, "write_mp4", fill_the_disk)
     assert "No space left" in generate(output_path="out/x.mp4", seed=1, overwrite=True, status=1).stderr
     assert {path.name: path.read_bytes() for path in Path("out").iterdir() if path.suffix != ".journal"} == before
 

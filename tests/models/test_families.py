@@ -10,7 +10,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.tokens import TokenLayout
-from fastvideo_cli.engine import engine
+from fastvideo_cli.engine import delivery
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.weights.files import load_small_component
@@ -24,8 +24,8 @@ TILE = (1, 2, 2)
 
 @pytest.fixture
 def frames(monkeypatch):
-    written, write = [], engine.write_mp4
-    monkeypatch.setattr(engine, "write_mp4", lambda *args: (written.append(args[1].numpy()), write(*args)))
+    written, write = [], delivery.write_mp4
+    monkeypatch.setattr(delivery, "write_mp4", lambda *args: (written.append(args[1].numpy()), write(*args)))
     return written
 
 

@@ -17,7 +17,7 @@ TINY = {"height": 32, "width": 32, "num_frames": 5}
 def frames(monkeypatch):
     written = []
     monkeypatch.setattr(
-        "fastvideo_cli.engine.engine.write_mp4", lambda path, video, *_: (written.append(video.numpy()), path.touch())
+        "fastvideo_cli.engine.delivery.write_mp4", lambda path, video, *_: (written.append(video.numpy()), path.touch())
     )
     return written
 

@@ -52,6 +52,23 @@ def screenshot(page, name):
         page.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
 
+def test_a_causal_video_plays_while_it_is_made(open_page):
+    settings = {"device": "cpu", "height": 80, "width": 128, "num_frames": 45, "chunk_frames": 3}
+    with serving(settings, config="demo") as server:
+        page = open_page(server.url)
+        player = page.locator("video")
+        with server.held_at(9):  # in the third of four chunks
+            video = server.create(prompt="lava drifting up")
+            until(lambda: player.count() and player.evaluate("video => video.currentTime") > 1.2)
+            expect(player).to_be_visible()
+            assert server.status(video)["status"] == "in_progress"
+            screenshot(page, "live")
+        until(lambda: player.evaluate("video => video.duration") == pytest.approx(45 / 8))
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download").click()
+        assert Path(download.value.path()).read_bytes() == server.path(video).read_bytes()
+
+
 def test_a_video_is_made_watched_downloaded_and_made_again(open_page):
     with serving({"device": "cpu", "num_frames": 9}, config="demo") as server:
         page = open_page(server.url)

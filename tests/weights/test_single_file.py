@@ -47,7 +47,7 @@ def test_a_single_file_equals_its_dequantised_weights_and_takes_a_lora(model, ki
     [
         ({"lora_path": "other.safetensors"}, "No key of the LoRA"),
         ({"lora_path": "none.safetensors"}, "is no file"),
-        ({"lora_path": "l.pt"}, "Pickles are never loaded"),
+        ({"lora_path": "l.pt"}, "must be a .safetensors file"),
         ({"lora_path": "owner/repo/l.safetensors"}, "could not be fetched"),
         ({"lora_path": ["other.safetensors"] * 2, "lora_scale": 1}, "2 of --lora-path and 1 of --lora-scale"),
         ({"lora_path_2": "other.safetensors"}, "second expert"),

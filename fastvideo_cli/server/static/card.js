@@ -1,6 +1,7 @@
 // One video in the gallery. Users' text goes in only through textContent.
 
 import { call } from "./api.js";
+import { canPlayLive, playLive } from "./live.js";
 
 export const isUnfinished = (video) => video.status === "queued" || video.status === "in_progress";
 
@@ -11,7 +12,9 @@ function setText(element, text) {
 export class Card {
   #previewStep = null;
   #content = null;
+  #live = null; // the stream that the player has, or had whole
   #inView = false;
+  #removal = new AbortController();
 
   constructor(video, onChange) {
     this.element = document.querySelector("#card").content.firstElementChild.cloneNode(true);
@@ -56,8 +59,10 @@ export class Card {
 
   remove() {
     this.observer.disconnect();
+    this.#removal.abort();
     URL.revokeObjectURL(this.image.src);
     URL.revokeObjectURL(this.player.src);
+    this.#content?.then(URL.revokeObjectURL, () => {});
     this.element.remove();
   }
 
@@ -80,6 +85,8 @@ export class Card {
   async #showMedia() {
     if (!this.#inView) {
       this.player.pause();
+    } else if (this.video.live && canPlayLive()) {
+      this.#followLive();
     } else if (this.video.status === "in_progress") {
       await this.#showPreview().catch(() => {}); // the next poll tries again
     } else if (this.video.status === "completed") {
@@ -99,10 +106,18 @@ export class Card {
     URL.revokeObjectURL(earlier);
   }
 
+  #followLive() {
+    if (this.#live) return;
+    this.player.addEventListener("loadeddata", () => this.#showPlayer(), { once: true });
+    this.#live = playLive(this.player, `${this.path}/content`, this.#removal.signal).catch(() => {
+      this.#live = null; // the next poll tries again
+    });
+  }
+
   #contentUrl() {
     this.#content ??= call(`${this.path}/content`)
       .then((response) => response.blob())
-      .then((blob) => (this.player.src = URL.createObjectURL(blob)))
+      .then((blob) => URL.createObjectURL(blob))
       .catch((error) => {
         this.#content = null;
         throw error;
@@ -111,7 +126,15 @@ export class Card {
   }
 
   async #play() {
-    await this.#contentUrl();
+    await this.#live; // which goes on playing, unless it broke off
+    if (!this.#live) {
+      const url = await this.#contentUrl();
+      if (this.player.src !== url) this.player.src = url;
+    }
+    this.#showPlayer();
+  }
+
+  #showPlayer() {
     this.image.hidden = true;
     this.player.hidden = false;
     const mayMove = !matchMedia("(prefers-reduced-motion: reduce)").matches;

@@ -1,0 +1,46 @@
+"""A job whose frames are read while it runs."""
+
+import threading
+from collections.abc import Iterator
+from queue import SimpleQueue
+
+import numpy as np
+
+from fastvideo_cli.api.job import OnStep, VideoJob
+from fastvideo_cli.api.ranks import Task
+from fastvideo_cli.engine import events
+from fastvideo_cli.engine.events import Done
+from fastvideo_cli.outputs.video import read_frames
+
+
+class StreamJob(VideoJob[Done]):
+    """It waits for its reader, so frames never pile up."""
+
+    def __init__(self, task: Task[Done], on_step: OnStep | None, chunks_ahead: int) -> None:
+        """With no `chunks_ahead`, the job runs only while the reader waits for it."""
+        super().__init__(task, on_step)
+        self.reader = threading.get_ident()
+        self._ready: SimpleQueue[np.ndarray | None] = SimpleQueue()
+        self._may_go_on = threading.Semaphore(chunks_ahead)
+        self.add_done_callback(lambda _: self._ready.put(None))
+
+    def frames(self) -> Iterator[np.ndarray]:
+        while (frames := self._ready.get()) is not None:
+            yield frames
+            self.reader = threading.get_ident()
+            self._may_go_on.release()
+        done = self.result()
+        if done.video and done.record is None:  # it was there already
+            yield from (frame[None] for frame in read_frames(done.video))
+
+    def _stop(self, keep_journal: bool) -> bool:
+        stopped = super()._stop(keep_journal)
+        self._may_go_on.release()
+        return stopped
+
+    def _on_event(self, event: events.Event) -> None:
+        if not isinstance(event, events.Frames):
+            super()._on_event(event)
+        elif not self.cancelled():
+            self._ready.put(event.frames)
+            self._may_go_on.acquire()

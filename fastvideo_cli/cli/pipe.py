@@ -1,0 +1,89 @@
+"""`--output-path -`: the video goes to standard output, as a fragmented mp4."""
+
+import os
+import select
+import sys
+
+import torch
+
+from fastvideo_cli.cli.console import say
+from fastvideo_cli.cli.reporter import Reporter
+from fastvideo_cli.engine.events import Done, Event, Failed, Frames
+from fastvideo_cli.jobs.batch import Checked, Request
+from fastvideo_cli.jobs.job import Wanted
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.messages import InputError, RunError, flag
+from fastvideo_cli.outputs.fragments import FragmentWriter
+from fastvideo_cli.outputs.target import check_extras
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.schema import Batch, Settings
+
+STANDARD_OUTPUT, STANDARD_ERROR = 1, 2
+
+
+def check_single_video(overrides: Overrides) -> None:
+    for name in (*Batch.model_fields, "dp_size"):
+        if overrides.get(name, 1) != 1:
+            raise InputError(f"--output-path - streams a single video, and {flag(name)} is for a batch. Drop one.")
+
+
+def check_piped(model: Model) -> Checked:
+    """As `batch.check`. With no file, there is nothing to skip, and no record or journal."""
+    job = Request(0, {}, wanted=Wanted(file=False, stream=True)).prepare(model)
+    check_extras(job.settings, job.key, taken=set())
+    return Checked(samples={None: job}, pending=[Request(0, {}, job=job)])
+
+
+def take_standard_output() -> int:
+    """A descriptor that only the video goes to. Whatever a library or a rank prints goes to standard error instead."""
+    if os.isatty(STANDARD_OUTPUT):
+        raise InputError(
+            "--output-path - would write video to this terminal. Pipe it into a player, like `| ffplay -`, "
+            "or into a file."
+        )
+    sys.stdout.flush()
+    descriptor = os.dup(STANDARD_OUTPUT)
+    os.dup2(STANDARD_ERROR, STANDARD_OUTPUT)
+    return descriptor
+
+
+class PipeReporter(Reporter):
+    """Also writes the frames. A reader that leaves cancels the job, which is no failure."""
+
+    def __init__(self, descriptor: int, settings: Settings, shows_progress: bool) -> None:
+        super().__init__(single_video=True, shows_progress=shows_progress)
+        self._descriptor = descriptor
+        self._settings = settings
+        self._writer: FragmentWriter | None = None
+        self._write_error: OSError | None = None
+        self._hang_up = select.poll()
+        self._hang_up.register(descriptor, 0)  # errors and hang-ups are reported without asking
+
+    def is_cancelled(self, job_id: int) -> bool:
+        return self._write_error is not None or bool(self._hang_up.poll(0))
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        if self._writer:
+            self._writer.close()
+        os.close(self._descriptor)
+        if self._write_error and not isinstance(self._write_error, ConnectionError):
+            raise RunError(f"Cannot write the video to standard output: {self._write_error.strerror}.")
+
+    def _show(self, event: Event) -> None:
+        try:
+            self._write(event)
+        except OSError as error:
+            self._write_error = error
+        if not (isinstance(event, Failed) and event.cancelled):
+            super()._show(event)
+        elif self._hang_up.poll(0):
+            self._end_bar(event.job_id)
+            say("Stopped, since the reader has closed the pipe.")
+
+    def _write(self, event: Event) -> None:
+        if isinstance(event, Frames):
+            self._writer = self._writer or FragmentWriter(f"pipe:{self._descriptor}", self._settings)
+            self._writer.write(torch.from_numpy(event.frames))
+        elif isinstance(event, Done) and self._writer:
+            self._writer.finish()
