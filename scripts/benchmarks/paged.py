@@ -16,7 +16,8 @@ from tile_attn import paged_attention
 
 QUERIES, KEYS, HEADS, HEAD_DIM = 4680, 32_760, 2, 128  # the last chunk of 81 frames at 480×832
 POOL_OVER_USED = 3
-PAIRS = 12
+SECONDS_PER_CASE = 45
+FEWEST_PAIRS = 4
 
 
 def scatter(tokens: Tensor, pages: list[int], page_size: int) -> Tensor:
@@ -47,16 +48,18 @@ def compare(page_size: int, dtype: torch.dtype) -> None:
         return paged_attention(q, key_pages, value_pages, [pages], [KEYS])
 
     difference = (paged() - dense()).abs().max()  # which warms both up
-    dense_times, ratios = [], []
-    for pair in range(PAIRS):
+    dense_times: list[float] = []
+    ratios: list[float] = []
+    deadline = time.perf_counter() + SECONDS_PER_CASE
+    while len(ratios) < FEWEST_PAIRS or time.perf_counter() < deadline:
         # In turns, and each of them first as often, so that a noisy machine slows both alike.
-        times = {call: seconds(call) for call in ((dense, paged) if pair % 2 else (paged, dense))}
+        times = {call: seconds(call) for call in ((dense, paged) if len(ratios) % 2 else (paged, dense))}
         dense_times.append(times[dense])
         ratios.append(times[paged] / times[dense])
     low, middle, high = quantiles(ratios)
     print(
-        f"{dtype}, pages of {page_size}: {middle:.3f} × dense (quartiles {low:.3f} to {high:.3f}), "
-        f"which takes {median(dense_times):.2f} s; they differ by {difference:.1e}",
+        f"{dtype}, pages of {page_size}: {middle:.3f} × dense (quartiles {low:.3f} to {high:.3f} of {len(ratios)} "
+        f"pairs), which takes {median(dense_times):.2f} s; they differ by {difference:.1e}",
         flush=True,
     )
 
