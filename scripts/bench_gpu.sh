@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The one-GPU attention and step rows of docs/performance.md, and those of topk and VSA. `make bench-gpu` runs it.
+# The one-GPU attention and step rows of docs/performance.md, and those of topk, VSA and streaming. `make bench-gpu` runs it.
 set -euo pipefail
 attention() { fastvideo bench attention --device cuda --window 3,3,3 --repeats 5 "$@"; echo; }
 step() { fastvideo bench step --device cuda --config wan2.1-t2v-14b --height 480 --width 832 --guidance-scale 1 --repeats 2 "$@"; echo; }
@@ -13,3 +13,4 @@ fastvideo bench attention --device cuda --repeats 5 --grid 21,45,80 --heads 40 -
 fastvideo bench attention --device cuda --repeats 5 --grid 21,45,80 --heads 40 --vsa-sparsity 0.9 --backend triton
 step --compile
 step --compile --linear-precision fp8 --attention-precision fp8
+fastvideo bench step --device cuda --config self-forcing-1.3b --config fast --repeats 2
