@@ -37,4 +37,5 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml Makefile
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet '$(TORCH)' '$(TRITON)' --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-deps diffsynth==1.1.9 # the tests' oracle for Step-Video
 	touch $@

@@ -196,3 +196,21 @@ Efficient-Large-Model/SANA-Video_2B_480p_diffusers:
     scheduler: {_class_name: DPMSolverMultistepScheduler, prediction_type: flow_prediction, use_flow_sigmas: true,
       flow_shift: 8.0}
     text_encoder: {architectures: [Gemma2Model]}
+
+# The LLM's sizes other than its width are assumed. The VAE and the scheduler have no config that is read.
+stepfun-ai/stepvideo-t2v:
+  preset: stepvideo
+  was_refused: true
+  configs: &stepvideo
+    model_index: {_class_name: StepVideoPipeline}
+    transformer: {_class_name: StepVideoModel, num_layers: 48, num_attention_heads: 48, attention_head_dim: 128,
+      caption_channels: [6144, 1024]}
+    text_encoder: {hidden_size: 6144, num_layers: 48, num_attention_heads: 48, num_attention_groups: 8,
+      ffn_hidden_size: 16896, padded_vocab_size: 65536}
+    text_encoder_2: {hidden_size: 1024, num_hidden_layers: 24, num_attention_heads: 16, intermediate_size: 4096,
+      vocab_size: 47020}
+stepfun-ai/stepvideo-t2v-turbo:
+  preset: stepvideo-turbo
+  was_refused: true
+  by_name_only: true
+  configs: *stepvideo

@@ -19,7 +19,7 @@ from fastvideo_cli.jobs.memory import kv_cache_bytes
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh
-from fastvideo_cli.weights.files import component_class
+from fastvideo_cli.weights.files import from_config
 
 METERED_STEPS = 3  # at least: the first may follow a clean pass, and the last runs under the profiler
 
@@ -34,7 +34,7 @@ def time_stream(family: Family, job: Job, mesh: Mesh, repeats: int) -> dict[str,
     job = replace(job, settings=settings.model_copy(update={"num_frames": frames}))
 
     sampler, warm_up = random_model(family, job, mesh)
-    vae = component_class("diffusers", family.vae["_class_name"]).from_config(dict(family.vae)).to(mesh.device)
+    vae = from_config(family.vae).to(mesh.device)
     family.prepare_vae(vae, decoder_dtype(family, settings))
     ChunkDecoder(vae, family, settings, mesh)(next(sampler(job, warm_up)).video)
 

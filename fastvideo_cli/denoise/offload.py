@@ -9,7 +9,7 @@ from torch import nn
 from fastvideo_cli.denoise.hooks import after, before
 from fastvideo_cli.denoise.host_weights import FlatWeights, HostWeights, weights_of
 from fastvideo_cli.denoise.prefetch import Prefetcher
-from fastvideo_cli.jobs.memory import USABLE, Footprint, host_weight_bytes
+from fastvideo_cli.jobs.memory import Footprint, host_weight_bytes
 from fastvideo_cli.messages import notice
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
@@ -81,7 +81,7 @@ class Offload:
         offload.reserved = size.activations
         if mode == "model" and not settings.shard_weights:
             offload.reserved += max(size.experts)
-        if mode != "none" and mesh.device != CPU and size.encoders + size.vae > USABLE * free:
+        if mode != "none" and mesh.device != CPU and not size.encoders_fit(free):
             notice("The encoders do not fit on the GPU, so they run on the CPU.")
             offload.encoder_device = CPU
         return offload

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
 from fastvideo_cli.jobs.model import Model
-from fastvideo_cli.models.checkpoint import WEIGHTED, component_classes
+from fastvideo_cli.models.checkpoint import WEIGHTED, components_of
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.weights.build import WeightSpec, build_transformer
-from fastvideo_cli.weights.files import component_class, load_model, load_small_component
+from fastvideo_cli.weights.files import component_class, from_config, load_model, load_small_component
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -25,8 +25,7 @@ def load_components(model: Model, weight_specs: dict[str, WeightSpec], mesh: Mes
     family, settings = model.family, model.settings
     assert model.checkpoint.folder
     components: Components = {}
-    for name, (library, class_name) in component_classes(family.index).items():
-        folder = model.checkpoint.folder / name
+    for name, component in components_of(family.index).items():
         if name.startswith(FIRST_RANK_ONLY) and mesh.replica.rank > 0:
             components[name] = None
         elif name in weight_specs:
@@ -37,9 +36,12 @@ def load_components(model: Model, weight_specs: dict[str, WeightSpec], mesh: Mes
         elif name.startswith(WEIGHTED):
             storage_device = mesh.device if name == "vae" else offload.encoder_storage_device
             dtype = component_dtype(name, family, settings)
-            components[name] = load_model(library, class_name, folder, dtype, storage_device)
+            components[name] = load_model(component, model.checkpoint, family.configs[name], dtype, storage_device)
+        elif component.folder:
+            folder = model.checkpoint.folder / component.folder
+            components[name] = load_small_component(component.library, component.class_name, folder)
         else:
-            components[name] = load_small_component(library, class_name, folder)
+            components[name] = from_config(family.configs[name])
     family.prepare_vae(components["vae"], decoder_dtype(family, settings))
     return components
 

@@ -17,7 +17,7 @@ def decoder_dtype(family: Family, settings: Settings) -> torch.dtype:
 
 def component_dtype(name: str, family: Family, settings: Settings) -> torch.dtype:
     """What a component is loaded in. A family with an fp32 VAE then casts that VAE's decoder."""
-    if name == "image_encoder" or (name == "vae" and family.fp32_vae):
+    if name in family.fp32_encoders or (name == "vae" and family.fp32_vae):
         return torch.float32
     if name == "vae":
         return decoder_dtype(family, settings)

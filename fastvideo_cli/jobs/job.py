@@ -160,7 +160,7 @@ def prepare(
     for advice in family.advice(settings):
         warn(advice)
     _warn_of_changed_inputs(job.fingerprints, recorded=overrides.get("recorded_inputs", {}))
-    _warn_of_unused_guidance(settings)
+    _warn_of_unused_guidance(settings, overrides)
     _warn_if_dense_after_all(job, family)
     return job
 
@@ -189,9 +189,9 @@ def _announce_corrections(settings: Settings, overrides: Overrides, family: Fami
 
 def _warn_of_adjusted_size(settings: Settings, overrides: Overrides, family: Family) -> None:
     side_rule = "that size" if family.fixed_size else f"a multiple of {family.size_multiple}"
-    compression = family.compression[0]
-    frames_rule = f"{compression}k + 1"
+    frames_rule = str(family.frame_counts)
     if settings.chunk_frames:
+        compression = family.compression[0]
         frames_rule = f"whole chunks, which make {compression * settings.chunk_frames}k − {compression - 1}"
     rules = {"height": side_rule, "width": side_rule, "num_frames": frames_rule}
     for name, rule in rules.items():
@@ -207,10 +207,10 @@ def _warn_of_changed_inputs(fingerprints: dict[str, str], recorded: dict[str, st
             warn(f"The {label} is not the one that the record was made with, so the video will differ.")
 
 
-def _warn_of_unused_guidance(settings: Settings) -> None:
+def _warn_of_unused_guidance(settings: Settings, overrides: Overrides) -> None:
     if settings.guided:
         return
-    if settings.negative_prompt:
+    if overrides.get("negative_prompt"):
         warn("The negative prompt has no effect, since --guidance-scale is not above 1.")
     if settings.guidance_schedule == "dynamic":
         warn("--guidance-schedule has no effect, since --guidance-scale is not above 1.")

@@ -56,6 +56,10 @@ class Footprint:
     def weights(self) -> int:
         return sum(self.experts) + self.encoders + self.vae
 
+    def encoders_fit(self, free: int) -> bool:
+        """With nothing but the VAE beside them. If not, offloaded encoders run on the CPU."""
+        return self.encoders + self.vae <= USABLE * free
+
     def offload(self, free: int) -> str:
         """The least offloading that fits."""
         working = self.activations + self.streaming

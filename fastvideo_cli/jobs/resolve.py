@@ -215,7 +215,7 @@ def _resolve_size(overrides: Overrides, family: Family, aspect: float | None) ->
         frames = in_whole_chunks(requested_frames, chunk_frames, family)
         _check_limits(height, width, frames=in_whole_chunks(1, chunk_frames, family))
     else:
-        frames = _round_to_multiple(requested_frames - 1, family.compression[0]) + 1
+        frames = family.frame_counts.nearest(requested_frames)
         _check_limits(height, width, frames)
     return {"height": height, "width": width, "num_frames": frames}
 

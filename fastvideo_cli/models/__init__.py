@@ -8,6 +8,7 @@ from fastvideo_cli.models.fastwan import FastWan
 from fastvideo_cli.models.hunyuan import HunyuanVideo, HunyuanVideo15
 from fastvideo_cli.models.ltx import LTXCondition, LTXVideo
 from fastvideo_cli.models.sana import SanaVideo
+from fastvideo_cli.models.stepvideo.family import StepVideo
 from fastvideo_cli.models.wan import Wan
 
 FAMILIES: tuple[type[Family], ...] = (
@@ -20,6 +21,7 @@ FAMILIES: tuple[type[Family], ...] = (
     LTXVideo,
     LTXCondition,
     SanaVideo,
+    StepVideo,
 )
 
 

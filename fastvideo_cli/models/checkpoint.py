@@ -11,7 +11,9 @@ from huggingface_hub import errors, snapshot_download
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.causal_wan import with_stock_classes
+from fastvideo_cli.models.component import Component
 from fastvideo_cli.models.family import Configs
+from fastvideo_cli.models.stepvideo import layout as stepvideo
 from fastvideo_cli.settings.documents import MAX_CONFIG_BYTES, parse_json, read_text
 from fastvideo_cli.settings.sources import CONFIGS, known_models
 
@@ -32,9 +34,16 @@ class Checkpoint:
     revision: str | None = None  # set for a model from the Hub
 
 
-def component_classes(index: Any) -> dict[str, tuple[str, str]]:
-    """Each component's library and class."""
-    return {name: (v[0], v[1]) for name, v in index.items() if isinstance(v, list | tuple) and len(v) == 2 and v[0]}
+def components_of(index: Mapping[str, Any]) -> Mapping[str, Component]:
+    """By their names in the pipeline. In diffusers' layout, each has a folder of that name."""
+    if index.get("_class_name") == stepvideo.PIPELINE:
+        return stepvideo.COMPONENTS
+    components = {}
+    for name, entry in index.items():
+        if isinstance(entry, list | tuple) and len(entry) == 2 and entry[0]:
+            config_file = "config.json" if name.startswith(WEIGHTED) else CONFIG_FILES.get(name)
+            components[name] = Component(entry[0], entry[1], name, config_file)
+    return components
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -64,8 +73,13 @@ def literal(files: Iterable[str]) -> list[str]:
 
 def _config_files(index: Mapping[str, object]) -> dict[str, str]:
     """By component, for those that a family reads."""
-    names = [name for name in component_classes(index) if name in CONFIG_FILES or name.startswith(WEIGHTED)]
-    return {name: f"{name}/{CONFIG_FILES.get(name, 'config.json')}" for name in names}
+    parts = components_of(index).items()
+    return {name: f"{part.folder}/{part.config_file}" for name, part in parts if part.config_file}
+
+
+def _with_loadable_classes(configs: Configs) -> Configs:
+    """In place of those that only the model's own runner has."""
+    return stepvideo.with_ported_classes(with_stock_classes(configs))
 
 
 def _fetch_configs(source: str) -> Path:
@@ -90,10 +104,10 @@ def open_checkpoint(source: str) -> Checkpoint:
     configs = {"model_index": read_json(folder / "model_index.json")}
     for name, file in _config_files(configs["model_index"]).items():
         configs[name] = read_json(folder / file)
-    return Checkpoint(source, with_stock_classes(configs), folder, None if local else folder.name)
+    return Checkpoint(source, _with_loadable_classes(configs), folder, None if local else folder.name)
 
 
 def shipped_checkpoint(source: str) -> Checkpoint | None:
     """A preset's model as far as it is known offline."""
     configs = known_models().get(source.lower(), {}).get("configs")
-    return Checkpoint(source, configs, None) if configs else None
+    return Checkpoint(source, stepvideo.with_ported_classes(configs), None) if configs else None

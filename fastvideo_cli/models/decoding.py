@@ -15,11 +15,11 @@ from fastvideo_cli.messages import RunError
 from fastvideo_cli.parallel.exchange import even_slices
 
 SMALLEST_TILE = 4  # latent pixels
-Region = tuple[slice, slice]  # rows and columns of the latents
+Region = tuple[slice, ...]  # of the latents: rows and columns, or frames
 
 
 class Split(Protocol):
-    """One way to cut a video's latents. Pieces and the whole are `[T, H, W, 3]` bytes."""
+    """One way to cut a video's latents. Its pieces are joined to `[T, H, W, 3]` bytes."""
 
     def regions(self) -> list[Region]: ...
 
@@ -31,10 +31,14 @@ class Split(Protocol):
         """The same video in smaller pieces, if there can be any."""
 
 
-def to_bytes(video: Tensor) -> Tensor:
-    """`[1, 3, T, H, W]` in -1..1 to `[T, H, W, 3]`."""
+def check_finite(video: Tensor) -> None:
     if not video.is_meta and not video.isfinite().all():
         raise RunError("The decoded video holds NaN or infinite values. Try --vae-dtype bf16 or fp32.")
+
+
+def to_bytes(video: Tensor) -> Tensor:
+    """`[1, 3, T, H, W]` in -1..1 to `[T, H, W, 3]`."""
+    check_finite(video)
     levels = video[0].float().add_(1).mul_(127.5)
     pixels = levels.round_().clamp_(0, 255).byte()
     return rearrange(pixels, "c t h w -> t h w c")

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import partial
 from math import ceil
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,20 @@ Shapes = dict[str, tuple[int, ...]]
 Branches = tuple[tuple[str, ...], ...]  # for each call of the transformer in a step, the branch of each sample
 
 
+class FrameCounts(NamedTuple):
+    """The lengths of video that a VAE makes: any number of `step`s, and `extra` frames more."""
+
+    step: int
+    extra: int
+
+    def nearest(self, frames: int) -> int:
+        steps = int((frames - self.extra) / self.step + 0.5)
+        return steps * self.step + self.extra or self.step
+
+    def __str__(self) -> str:
+        return f"{self.step}k + {self.extra}" if self.extra else f"a multiple of {self.step}"
+
+
 class Family(ABC):
     """An instance describes one checkpoint, and never changes. It is made from the configs alone."""
 
@@ -54,6 +68,7 @@ class Family(ABC):
     guided_branches: ClassVar[Branches] = ((CONDITIONAL,), (UNCONDITIONAL,))
     schedulers: ClassVar[tuple[str, ...]] = ("unipc", "euler", "dmd")  # what may replace the checkpoint's own
     fp32_vae: ClassVar[bool] = False  # it is loaded so, whatever --dtype says
+    fp32_encoders: ClassVar[tuple[str, ...]] = ("image_encoder",)  # likewise
     decode_tile: ClassVar[int] = 512  # pixels; larger frames decode in blended tiles
 
     patch: Triple
@@ -95,6 +110,10 @@ class Family(ABC):
     @property
     def size_multiple(self) -> int:
         return self.compression[1] * self.patch[1]
+
+    @property
+    def frame_counts(self) -> FrameCounts:
+        return FrameCounts(step=self.compression[0], extra=1)
 
     def check(self, settings: Settings) -> None:  # noqa: B027
         """Refuse what only this family cannot do."""

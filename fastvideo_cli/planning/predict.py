@@ -27,6 +27,7 @@ from fastvideo_cli.settings.schema import Settings
 RESERVE = 0.05  # of a GPU's memory, for its context, NCCL and the allocator's slack
 PROCESS_BYTES = 2 * 10**9  # of host memory, assumed for a rank's Python, torch, CUDA libraries and pinned buffers
 VIDEO_COPIES = 3  # on a replica's first rank: the pieces as they arrive, unpickled, and joined
+HOST_FLOP_RATE = 0.5e12  # assumed, for encoders that do not fit on the GPU
 MIB = 1 << 20
 
 
@@ -144,12 +145,13 @@ class Planner:
         else:
             decoding = self._decoding(denoising.vae_shape, replica_ranks, free_bytes)
 
+        encodes_on_host = offload != "none" and not sizes.encoders_fit(capacity)
+        onloaded_encoders = 0 if offload == "none" or encodes_on_host else sizes.encoders
         split = _denoising_split(denoising) | {
-            "offload": self._offload_seconds(settings, denoising, sizes, offload),
-            "encoding": self._text_encoding_seconds(settings, sizes) + image_encoding.seconds,
+            "offload": self._offload_seconds(settings, denoising, replace(sizes, encoders=onloaded_encoders), offload),
+            "encoding": self._text_encoding_seconds(settings, sizes, encodes_on_host) + image_encoding.seconds,
             "decoding": decoding.seconds,
         }
-        onloaded_encoders = 0 if offload == "none" else sizes.encoders
         peak = max(
             resident_weights + onloaded_encoders,
             resident_weights + image_encoding.peak,
@@ -206,13 +208,13 @@ class Planner:
             weight_bytes += (ranks - 1) * len(sizes.experts) * denoising.other_weights  # only the blocks are shared
         return process_bytes + weight_bytes
 
-    def _text_encoding_seconds(self, settings: Settings, sizes: Footprint) -> float:
+    def _text_encoding_seconds(self, settings: Settings, sizes: Footprint, on_host: bool) -> float:
         bytes_per_weight = 4 if settings.dtype == "fp32" else 2
         weights = sizes.encoders / bytes_per_weight
         prompts = 2 if settings.guided else 1
         flops = 2 * weights * settings.max_sequence_length * prompts
         flop_rate = self.profile.rates.of(settings.dtype) * self.profile.efficiencies.matmul
-        return flops / flop_rate
+        return flops / (HOST_FLOP_RATE if on_host else flop_rate)
 
     def recommend(self, predictions: list[Prediction]) -> Recommendation | None:
         """The best of `predict_all`'s predictions if it fits, or else the smallest change that does."""
@@ -247,10 +249,8 @@ class Planner:
             for factor in (2, 4, 8):
                 yield fewest_weights | {"kv_window": max(1, chunks_seen // factor) * chunk_frames}
             return
-        temporal_compression = self.family.compression[0]
-        later_latent_frames = (self.settings.num_frames - 1) // temporal_compression  # the first frame has its own
         for factor in (2, 4, 8):
-            yield fewest_weights | {"num_frames": 1 + later_latent_frames // factor * temporal_compression}
+            yield fewest_weights | {"num_frames": self.family.frame_counts.nearest(self.settings.num_frames // factor)}
 
 
 def _transformer_bytes(denoising: Denoising) -> int:

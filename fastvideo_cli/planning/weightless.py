@@ -28,7 +28,7 @@ from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.settings.overrides import Overrides, fixed_window
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import WeightSpec, empty_model
-from fastvideo_cli.weights.files import Weights, component_class
+from fastvideo_cli.weights.files import Weights, from_config
 from fastvideo_cli.weights.gates import add_gates, possible_gates
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def weightless_components(family: Family, settings: Settings) -> Components:
     components: Components = {"vae": vae}
     for name in ("scheduler", "guider"):
         if config := family.configs.get(name):
-            components[name] = component_class("diffusers", config["_class_name"]).from_config(dict(config))
+            components[name] = from_config(config)
     return components
 
 

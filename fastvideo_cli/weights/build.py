@@ -12,7 +12,7 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES, return_freed_host_memory
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.files import Weights, component_class
+from fastvideo_cli.weights.files import Weights, from_config
 from fastvideo_cli.weights.gates import add_gates, move_gate_to_attention
 from fastvideo_cli.weights.lora import LoraDelta
 from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight, to_fp8
@@ -41,8 +41,7 @@ def empty_model(config: Mapping[str, Any]) -> "ModelMixin":
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        model_class = component_class("diffusers", config["_class_name"])
-        model = model_class.from_config(dict(config))
+        model = from_config(config)
     return model.eval().requires_grad_(False)
 
 
@@ -116,7 +115,7 @@ def load_tensors(
 
 def fuse_projections(attn: "Attention") -> None:
     """One matrix product for q, k and v. diffusers' own fusing keeps the three originals beside it."""
-    layers = [getattr(attn, name) for name in QKV_PROJECTIONS]
+    layers: list[Any] = [getattr(attn, name, None) for name in QKV_PROJECTIONS]
     if any(type(layer) is not nn.Linear for layer in layers):
         return
     has_bias = layers[0].bias is not None

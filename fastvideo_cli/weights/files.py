@@ -11,9 +11,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes, hub_error
+from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, components_of, hub_error
+from fastvideo_cli.models.component import Component
+from fastvideo_cli.models.stepvideo.layout import PORTS
 from fastvideo_cli.weights.hub import WEIGHT_STEMS, fetch_model, shard_names
 from fastvideo_cli.weights.packed import QuantizedWeight
+from fastvideo_cli.weights.pickled import read_pickled
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
@@ -71,21 +74,41 @@ def check_tensor_file(path: Path) -> None:
 
 def check_components(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
     assert checkpoint.folder
-    for name, (library, _) in component_classes(checkpoint.configs["model_index"]).items():
-        if library not in ("diffusers", "transformers"):
-            raise InputError(f"{checkpoint.source} wants its {name} from {library}. Code from a model is never run.")
-        if not (checkpoint.folder / name).is_dir():
-            raise InputError(f"{checkpoint.source} lacks its folder {name}/.")
-        if name.startswith(WEIGHTED) and name not in replaced:
-            for path in weight_files(checkpoint.folder / name):
+    for name, component in components_of(checkpoint.configs["model_index"]).items():
+        if component.library not in ("diffusers", "transformers"):
+            raise InputError(
+                f"{checkpoint.source} wants its {name} from {component.library}. Code from a model is never run."
+            )
+        if component.folder is None:
+            continue
+        folder = checkpoint.folder / component.folder
+        if not folder.is_dir():
+            raise InputError(f"{checkpoint.source} lacks its folder {component.folder}/.")
+        if component.weight_file:
+            _map_tensors(folder / component.weight_file)
+        elif name.startswith(WEIGHTED) and name not in replaced:
+            for path in weight_files(folder):
                 check_tensor_file(path)
 
 
+def _map_tensors(path: Path) -> Mapping[str, Tensor]:
+    if path.suffix != ".safetensors":
+        return read_pickled(path)
+    check_tensor_file(path)
+    return MappedFiles([path])
+
+
 def component_class(library: str, name: str) -> Any:
+    """The library's, or our port of one that it lacks."""
     try:
-        return getattr(import_module(library), name)
+        return getattr(import_module(PORTS.get(name, library)), name)
     except AttributeError:
         raise InputError(f"The model needs {name}, which this version of {library} lacks.") from None
+
+
+def from_config(config: Mapping[str, Any]) -> Any:
+    """A component in diffusers' manner. If it has weights, they are not trained."""
+    return component_class("diffusers", config["_class_name"]).from_config(dict(config))
 
 
 class MappedFiles(Mapping[str, Tensor]):
@@ -116,9 +139,27 @@ def folder_weights(folder: Path) -> Weights:
 
 
 def load_model(
+    component: Component, checkpoint: Checkpoint, config: Mapping[str, Any], dtype: torch.dtype, device: torch.device
+) -> "ModelMixin | PreTrainedModel":
+    """An encoder or a VAE."""
+    assert checkpoint.folder and component.folder
+    folder = checkpoint.folder / component.folder
+    if not component.weight_file:
+        return _load_pretrained(component.library, component.class_name, folder, dtype, device)
+    path = folder / component.weight_file
+    try:
+        model = component_class(component.library, component.class_name).from_tensors(_map_tensors(path), config)
+    except KeyError as name:
+        raise InputError(f"The weights in {path} lack the tensor {name}.") from None
+    except RuntimeError as error:
+        raise InputError(f"The weights in {path} do not fit this model: {error}") from None
+    return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
+
+
+def _load_pretrained(
     library: str, name: str, folder: Path, dtype: torch.dtype, device: torch.device
 ) -> "ModelMixin | PreTrainedModel":
-    """An encoder or a VAE, by its library's own loader."""
+    """By its library's own loader."""
     # On a GPU, transformers would otherwise fetch kernels from the Hub and run them.
     options = {"use_kernels": False} if library == "transformers" else {}
     try:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fastvideo_cli.models.checkpoint import Checkpoint, component_classes
+from fastvideo_cli.models.checkpoint import Checkpoint, components_of
 
 SAMPLES = 2048
 SAMPLE_BYTES = 4096
@@ -38,7 +38,8 @@ def fingerprint_model(checkpoint: Checkpoint) -> str:
         return checkpoint.revision
     assert checkpoint.folder
     files = [checkpoint.folder / "model_index.json"]
-    for component in sorted(component_classes(checkpoint.configs["model_index"])):
-        not_hidden = (checkpoint.folder / component).glob("[!.]*")
+    components = components_of(checkpoint.configs["model_index"]).values()
+    for folder in sorted({component.folder for component in components if component.folder}):
+        not_hidden = (checkpoint.folder / folder).glob("[!.]*")
         files += sorted(path for path in not_hidden if path.is_file())
     return fingerprint_files(files)

@@ -9,7 +9,8 @@ from huggingface_hub import hf_hub_download, model_info, snapshot_download
 from huggingface_hub.file_download import DryRunFileInfo
 
 from fastvideo_cli.messages import InputError, notice
-from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, component_classes, literal, read_json
+from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, components_of, literal, read_json
+from fastvideo_cli.models.component import Component
 
 WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
@@ -41,37 +42,40 @@ def shard_names(index: Path) -> set[str]:
     return set(weight_map.values())
 
 
-def _weight_files(checkpoint: Checkpoint, component: str, repo_files: Collection[str]) -> list[str]:
-    """The one copy that the loader reads: not a variant such as fp16, and not a pickle."""
+def _weight_files(checkpoint: Checkpoint, component: Component, repo_files: Collection[str]) -> list[str]:
+    """The one copy that the loader reads: not a variant such as fp16, and no pickle that has not been named."""
+    folder = component.folder
+    if component.weight_file:
+        return [f"{folder}/{component.weight_file}"]
     for stem in WEIGHT_STEMS:
-        index = f"{component}/{stem}.safetensors.index.json"
+        index = f"{folder}/{stem}.safetensors.index.json"
         if index in repo_files:
             local_index = Path(hf_hub_download(checkpoint.source, index, revision=checkpoint.revision))
-            return [f"{component}/{shard}" for shard in sorted(shard_names(local_index))]
-        single = f"{component}/{stem}.safetensors"
+            return [f"{folder}/{shard}" for shard in sorted(shard_names(local_index))]
+        single = f"{folder}/{stem}.safetensors"
         if single in repo_files:
             return [single]
-    raise InputError(f"{checkpoint.source} has no safetensors weights in {component}/. Pickles are never loaded.")
+    raise InputError(f"{checkpoint.source} has no safetensors weights in {folder}/. Pickles there are not loaded.")
 
 
-def _small_files(component: str, repo_files: Collection[str]) -> list[str]:
-    in_folder = [name for name in repo_files if PurePosixPath(name).parent == PurePosixPath(component)]
+def _small_files(folder: str, repo_files: Collection[str]) -> list[str]:
+    in_folder = [name for name in repo_files if PurePosixPath(name).parent == PurePosixPath(folder)]
     return [name for name in in_folder if name.endswith(SMALL_FILE_SUFFIXES)]
 
 
 def fetch_model(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
-    """The files of each component that model_index.json names, except the weights of the `replaced` ones."""
+    """The files of each component, except the weights of the `replaced` ones."""
     source, revision = checkpoint.source, checkpoint.revision
     # Without a network this fails at once, where `list_repo_files` keeps trying for 20 seconds.
     info = model_info(source, revision=revision)
     repo_files = [file.rfilename for file in info.siblings or ()]
     small_files = []
     weight_files = []
-    for component in component_classes(checkpoint.configs["model_index"]):
-        if not component.startswith(WEIGHTED):
-            small_files += _small_files(component, repo_files)
-        elif component not in replaced:
-            weight_files += _weight_files(checkpoint, component, repo_files)
+    for name, component in components_of(checkpoint.configs["model_index"]).items():
+        if name.startswith(WEIGHTED):
+            weight_files += [] if name in replaced else _weight_files(checkpoint, component, repo_files)
+        elif component.folder:
+            small_files += _small_files(component.folder, repo_files)
 
     patterns = literal(small_files + weight_files)
     planned = snapshot_download(source, revision=revision, allow_patterns=patterns, dry_run=True)

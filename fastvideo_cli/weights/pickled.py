@@ -1,4 +1,4 @@
-"""A transformer as `torch.save` writes it. Only tensors and plain containers are read, so no code in it runs."""
+"""Weights as `torch.save` writes them. Only tensors and plain containers are read, so no code in the file runs."""
 
 import pickle
 import re
@@ -35,6 +35,6 @@ def _refusal(path: Path, error: Exception) -> InputError:
     if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
         return InputError(
             f"{path} holds more than tensors ({named[1]}). Loading that could run code, so it is refused. "
-            "Save the transformer's state dict alone."
+            "Save the model's state dict alone."
         )
-    return InputError(f"The weight file {path} is cut short, damaged or not from torch.save; fetch it again.")
+    return InputError(f"The weight file {path} is missing, cut short, damaged or not from torch.save; fetch it again.")

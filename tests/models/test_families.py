@@ -82,7 +82,7 @@ def test_a_family_runs_in_bf16_with_stocks_fp32_modules(model, name):
     assert error(latents_of(generator, decode=True), variant.stock(pipe)) < 0.1
 
 
-@pytest.mark.parametrize("name", ["wan-experts", "cog-2b", "hunyuan", "hunyuan-1.5", "ltx", "sana"])
+@pytest.mark.parametrize("name", ["wan-experts", "cog-2b", "hunyuan", "hunyuan-1.5", "ltx", "sana", "stepvideo"])
 def test_defaults_are_the_stock_pipelines(model, name):
     family = detect(open_checkpoint(model(name)).configs, name)
     stock = {

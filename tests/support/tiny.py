@@ -1,5 +1,6 @@
 """Tiny real diffusers pipelines with 3 heads, and weights that make wrong attention show."""
 
+import re
 import threading
 
 import diffusers
@@ -16,6 +17,8 @@ from diffusers import (
 )
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+
+from tests.support.stepvideo import TinyStepVideo
 
 tqdm.tqdm.set_lock(threading.RLock())
 for library in (diffusers, transformers):
@@ -55,7 +58,7 @@ def sensitive(transformer):
         elif name.endswith("bias"):
             weight.normal_(0, 0.1)
         else:
-            weight.normal_(1.5 if "norm_q" in name or "norm_k" in name else 1, 0.1)
+            weight.normal_(1.5 if re.search("norm_[qk]|[qk]_norm", name) else 1, 0.1)
     return transformer
 
 
@@ -224,6 +227,8 @@ MODELS = {
     "ltx-timed-vae": lambda: ltx(timestep_conditioning=True),
     "ltx-condition": ltx_condition,
     "sana": sana,
+    "stepvideo": lambda: TinyStepVideo(sensitive),
+    "stepvideo-wide": lambda: TinyStepVideo(sensitive, head_dim=128, resnets=2),
 }
 
 

@@ -1,5 +1,6 @@
 """Each model variant at a size whose tokens do not divide, with the way that stock diffusers is called for it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 
 from tests.support.oracle import BASE, GRID, Masked, stock_pipeline
+from tests.support.stepvideo import plain_pipeline
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Variant:
     text_first: bool = False  # in stock's joint attention
     rope: bool = True
     softmax: bool = True
+    loader: Callable = stock_pipeline
 
     def ours(self):
         settings = BASE | self.settings
@@ -34,7 +37,7 @@ class Variant:
 
     def load(self, folder, **options):
         if self.pipeline is None:
-            return stock_pipeline(folder, **options)
+            return self.loader(folder, **options)
         pipe = getattr(diffusers, self.pipeline).from_pretrained(folder, **options)
         pipe.set_progress_bar_config(disable=True)
         return pipe
@@ -97,5 +100,6 @@ VARIANTS = {
         stock_only={"use_resolution_binning": False},
         softmax=False,
     ),
+    "stepvideo": Variant("stepvideo", SMALL | {"num_frames": 17}, FEW, loader=plain_pipeline),
 }
-FAMILIES = ["wan-i2v", "wan-ti2v-image", "cog-1.5-i2v", "hunyuan", "hunyuan-1.5", "ltx-image", "sana"]
+FAMILIES = ["wan-i2v", "wan-ti2v-image", "cog-1.5-i2v", "hunyuan", "hunyuan-1.5", "ltx-image", "sana", "stepvideo"]

@@ -83,6 +83,16 @@ def test_a_download_says_its_size_and_takes_only_what_is_loaded(hub, model, capl
     assert "Downloading" not in caplog.text
 
 
+def test_step_videos_download_leaves_out_its_kernel_and_then_runs_offline(hub, model):
+    folder = Path(model("stepvideo"))
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
+    settings = BASE | SMALL | {"num_frames": 17}
+    online = ours("owner/tiny", settings)
+    assert {name.split("/")[0] for name in hub.files.keys() - hub.sent} == {"lib", "scheduler"}
+    hub.is_up = False
+    assert error(ours("owner/tiny", settings), online) == error(ours(folder, settings), online) == 0
+
+
 def test_a_download_that_cannot_fit_does_not_start(hub, fastvideo, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
     message = fastvideo("generate", model_path="owner/tiny", status=2, **BASE).stderr
