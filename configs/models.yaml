@@ -71,6 +71,20 @@ Wan-AI/Wan2.2-TI2V-5B-Diffusers:
     vae: {_class_name: AutoencoderKLWan, z_dim: 48, base_dim: 160, decoder_base_dim: 256, is_residual: true,
       in_channels: 12, out_channels: 12, patch_size: 2, scale_factor_spatial: 16}
     scheduler: {<<: *unipc, flow_shift: 5.0}
+Wan-AI/Wan2.1-VACE-1.3B-diffusers:
+  preset: wan2.1-vace-1.3b
+  was_refused: true
+  configs: &vace
+    <<: *wan
+    model_index: {_class_name: WanVACEPipeline}
+    transformer: {<<: *wan-1b, _class_name: WanVACETransformer3DModel,
+      vace_layers: [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28]}
+Wan-AI/Wan2.1-VACE-14B-diffusers:
+  preset: wan2.1-vace-14b
+  was_refused: true
+  configs:
+    <<: *vace
+    transformer: {<<: *wan-14b, _class_name: WanVACETransformer3DModel, vace_layers: [0, 5, 10, 15, 20, 25, 30, 35]}
 
 FastVideo/FastWan2.1-T2V-1.3B-Diffusers:
   preset: fastwan2.1-t2v-1.3b
@@ -185,6 +199,40 @@ Lightricks/LTX-Video:
       spatio_temporal_scaling: [true, true, true, false], timestep_conditioning: false}
     scheduler: {_class_name: FlowMatchEulerDiscreteScheduler, use_dynamic_shifting: true}
     text_encoder: *t5
+# Of LTX-2's text encoder, only the language model is counted. 2.5 is assumed to have 2.3's sizes.
+Lightricks/LTX-2:
+  preset: ltx-2
+  was_refused: true
+  configs: &ltx-2
+    model_index: {_class_name: LTX2Pipeline}
+    transformer: &ltx-2-transformer {_class_name: LTX2VideoTransformer3DModel, num_layers: 48, num_attention_heads: 32,
+      attention_head_dim: 128, patch_size: 1, patch_size_t: 1, rope_type: split}
+    vae: {_class_name: AutoencoderKLLTX2Video, patch_size: 4, patch_size_t: 1, decoder_causal: false,
+      spatio_temporal_scaling: [true, true, true, true], spatial_compression_ratio: 32, temporal_compression_ratio: 8}
+    scheduler: {_class_name: FlowMatchEulerDiscreteScheduler, use_dynamic_shifting: true}
+    text_encoder: {architectures: [Gemma3TextModel], hidden_size: 3840, intermediate_size: 15360, num_hidden_layers: 48,
+      num_attention_heads: 16, num_key_value_heads: 8}
+    connectors: &ltx-2-connectors {_class_name: LTX2TextConnectors, video_connector_num_learnable_registers: 128,
+      video_connector_num_attention_heads: 30, video_connector_attention_head_dim: 128,
+      audio_connector_num_attention_heads: 30, audio_connector_attention_head_dim: 128}
+    audio_vae: {_class_name: AutoencoderKLLTX2Audio}
+    vocoder: {output_sampling_rate: 24000}
+diffusers/LTX-2.3-Diffusers:
+  preset: ltx-2.3
+  was_refused: true
+  configs: &ltx-2-3
+    <<: *ltx-2
+    transformer: {<<: *ltx-2-transformer, gated_attn: true, audio_gated_attn: true, cross_attn_mod: true,
+      audio_cross_attn_mod: true, perturbed_attn: true, use_prompt_embeddings: false}
+    connectors: {<<: *ltx-2-connectors, per_modality_projections: true, video_connector_num_attention_heads: 32,
+      audio_connector_num_attention_heads: 32, audio_connector_attention_head_dim: 64, video_connector_num_layers: 8,
+      audio_connector_num_layers: 8}
+    vocoder: {output_sampling_rate: 48000}
+Lightricks/LTX-2.5-Diffusers:
+  preset: ltx-2.5
+  was_refused: true
+  by_name_only: true
+  configs: *ltx-2-3
 
 Efficient-Large-Model/SANA-Video_2B_480p_diffusers:
   preset: sana-video

@@ -13,6 +13,7 @@ from filelock import FileLock
 from typer.testing import CliRunner
 
 from fastvideo_cli.cli import app
+from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.pool import launch
 from tests.support import tiny
 from tests.support.ranks import ForkedProcess
@@ -50,6 +51,14 @@ def scratch(tmp_path, monkeypatch):
 def quick_workers(monkeypatch):
     """Tests that run the command or a script in a subprocess start real ones."""
     monkeypatch.setattr(launch, "start_process", ForkedProcess)
+
+
+@pytest.fixture
+def frames(monkeypatch):
+    """What this process writes to videos, before it is compressed: an array for each video, or part of one."""
+    written, write = [], VideoWriter.write
+    monkeypatch.setattr(VideoWriter, "write", lambda *args: (written.append(args[1].numpy()), write(*args)))
+    return written
 
 
 @pytest.fixture

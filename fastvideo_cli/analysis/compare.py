@@ -11,6 +11,7 @@ from typing import Any
 import av
 import torch
 
+from fastvideo_cli.inputs.video_file import OPTIONS
 from fastvideo_cli.messages import InputError, times
 from fastvideo_cli.outputs.files import atomic
 from fastvideo_cli.outputs.record import Record, read_record
@@ -25,11 +26,11 @@ FramePair = tuple[av.VideoFrame, av.VideoFrame]
 
 def _frames(path: Path) -> Iterator[av.VideoFrame]:
     try:
-        with path.open("rb") as file, av.open(file, "r", format="mp4") as container:
+        with path.open("rb") as file, av.open(file, "r", options=OPTIONS) as container:
             yield from container.decode(video=0)
     except (OSError, av.FFmpegError, IndexError) as error:
         reason = getattr(error, "strerror", "it has none")  # an IndexError means no video stream
-        raise InputError(f"{path} cannot be read as an mp4 video: {reason}.") from None
+        raise InputError(f"{path} cannot be read as a video: {reason}.") from None
 
 
 def _frame_pairs(first: Path, second: Path) -> Iterator[FramePair]:

@@ -16,7 +16,8 @@ from fastvideo_cli.api.ranks import LocalRank, PooledRanks, Task
 from fastvideo_cli.api.video import Video, video_of
 from fastvideo_cli.engine.engine import Engine
 from fastvideo_cli.engine.events import Done
-from fastvideo_cli.jobs import images
+from fastvideo_cli.inputs import images
+from fastvideo_cli.inputs.in_memory import IMAGE_SETTINGS, INPUT_SETTINGS, stand_in
 from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.jobs.job import Wanted
 from fastvideo_cli.jobs.model import Model
@@ -40,14 +41,14 @@ class VideoGenerator:
     """
 
     _jobs: JobQueue
-    _default_images: dict[str, bytes]
+    _default_files: dict[str, bytes]
 
     @classmethod
     def from_pretrained(
         cls, model_path: Source | None = None, *, config: Source | Sequence[Source] = (), **settings: object
     ) -> "VideoGenerator":
         """Settings have the flags' names, with underscores. They become the defaults of every video."""
-        keywords, default_images = _read_settings({"model_path": model_path, **settings})
+        keywords, default_files = _read_settings({"model_path": model_path, **settings})
         overrides = resolve_machine(merge_configs(config, keywords))
         _refuse_batches(overrides)
         if launched_ranks() and overrides.get("dp_size", 1) != 1:
@@ -58,7 +59,7 @@ class VideoGenerator:
         generator = cls()
         starts_ranks = overrides["num_gpus"] > 1 and not launched_ranks()
         generator._jobs = JobQueue(PooledRanks(model) if starts_ranks else LocalRank(model))
-        generator._default_images = default_images
+        generator._default_files = default_files
         weakref.finalize(generator, generator._jobs.close)  # also when the program ends
         return generator
 
@@ -128,9 +129,9 @@ class VideoGenerator:
         return VideoJob(Task(request, lambda done: video_of(self._announce_if_skipped(done))), on_step)
 
     def _request(self, prompt: str | None, settings: dict[str, object], wanted: Wanted) -> Request:
-        overrides, given_images = _read_settings({"prompt": prompt, **settings})
+        overrides, files = _read_settings({"prompt": prompt, **settings})
         _refuse_batches(overrides)
-        return Request(0, overrides, images=self._default_images | given_images, wanted=wanted)
+        return Request(0, overrides, files=self._default_files | files, wanted=wanted)
 
     def _announce_if_skipped(self, done: Done) -> Done:
         if done.record is None:
@@ -139,14 +140,24 @@ class VideoGenerator:
 
 
 def _read_settings(settings: dict[str, object]) -> tuple[Overrides, dict[str, bytes]]:
-    """Also gives the images that are in memory, as files, by the names that stand for them in the overrides."""
-    settings = dict(settings)
+    """Also gives the inputs that are in memory, as files, by the names that stand for them in the overrides."""
     files = {}
-    for name, stand_in in images.IN_MEMORY.items():
-        image = settings.get(name)
-        if isinstance(image, Image | bytes | bytearray):
-            files[stand_in] = images.to_file(image) if isinstance(image, Image) else bytes(image)
-            settings[name] = stand_in
+
+    def as_source(value: object, setting: str, index: int = 0) -> object:
+        if isinstance(value, Image) and setting in IMAGE_SETTINGS:
+            value = images.to_file(value)
+        if not isinstance(value, bytes | bytearray):
+            return value
+        files[stand_in(setting, index)] = bytes(value)
+        return stand_in(setting, index)
+
+    settings = dict(settings)
+    for name in settings.keys() & INPUT_SETTINGS:
+        value = settings[name]
+        if isinstance(value, list | tuple):
+            settings[name] = [as_source(item, name, index) for index, item in enumerate(value)]
+        else:
+            settings[name] = as_source(value, name)
     return read_keywords(settings), files
 
 

@@ -13,7 +13,10 @@ import numpy as np
 import torch
 
 from fastvideo_cli.engine.events import Done
+from fastvideo_cli.inputs.video_file import VideoFile
+from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.record import Record, read_record
+from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.video import read_frames, write_mp4
 
 
@@ -22,27 +25,35 @@ class Video:
     frames: np.ndarray = field(repr=False)  # `[T, H, W, 3]` uint8
     path: Path | None  # None with `save_video=False`
     record: Record = field(repr=False)
+    sound: Sound | None = field(default=None, repr=False)  # its `samples` and `rate`
 
     def _repr_html_(self) -> str:
         """Jupyter calls this. The video is embedded, since a notebook's server may not serve its folder."""
         data = base64.b64encode(self._mp4()).decode()
-        return f'<video controls autoplay loop muted playsinline src="data:video/mp4;base64,{data}"></video>'
+        playing = "" if self.sound else "autoplay loop muted "
+        return f'<video controls {playing}playsinline src="data:video/mp4;base64,{data}"></video>'
 
     def _mp4(self) -> bytes:
-        if self.path and self.path.exists() and read_record(self.path).get("key") == self.record["key"]:
-            return self.path.read_bytes()
+        file = self.path if self.path and suffix_format(self.path) == "mp4" else None
+        if file and file.exists() and read_record(file).get("key") == self.record["key"]:
+            return file.read_bytes()
         settings = self.record["settings"]
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "video.mp4")
-            write_mp4(path, torch.from_numpy(self.frames), settings["fps"], settings["crf"])
+            write_mp4(path, torch.from_numpy(self.frames), settings["fps"], settings["crf"], self.sound)
             return path.read_bytes()
 
 
 def video_of(done: Done) -> Video:
     if done.frames is not None and done.record is not None:
-        return Video(done.frames, done.video, done.record)
+        return Video(done.frames, done.video, done.record, done.sound)
     assert done.video  # it was there already
-    return Video(np.stack(list(read_frames(done.video))), done.video, read_record(done.video))
+    frames, record = np.stack(list(read_frames(done.video))), read_record(done.video)
+    sound = None
+    if rate := record.get("sample_rate"):
+        seconds = len(frames) / record["settings"]["fps"]
+        sound = Sound(VideoFile(str(done.video), start=0).sound(0, seconds, rate), rate)
+    return Video(frames, done.video, record, sound)
 
 
 class Step:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastvideo_cli.attention.auto import WindowChooser
 from fastvideo_cli.attention.position import Position
-from fastvideo_cli.attention.ring import ring_attention
+from fastvideo_cli.attention.ring import merge_across_ranks, ring_attention
 from fastvideo_cli.attention.schedule import Schedule, tiling_for
 from fastvideo_cli.attention.stale_kv import StaleKV
 from fastvideo_cli.attention.strategy import Strategy, of_heads
@@ -23,6 +23,7 @@ from fastvideo_cli.parallel.ulysses import ulysses
 from fastvideo_cli.settings.schema import Acceleration
 from tile_attn import paged_attention
 from tile_attn.backends import attend
+from tile_attn.dense import fused
 from tile_attn.geometry import Triple
 from tile_attn.plan import Plan
 
@@ -136,6 +137,16 @@ class AttentionPath:
         if mesh.ring.size > 1:
             state = state + self.kv.remote_states(position, state, mesh.ring).sum(0)
         return state
+
+    def over_video(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Each rank attends to its own tokens, so only the few queries' results travel."""
+        ranks = self.tokens.group
+        out, lse = fused(q, k, v, return_lse=ranks.size > 1)
+        if ranks.size > 1:
+            assert lse is not None
+            lse = torch.full_like(lse, -torch.inf) if self.tokens.padding else lse
+            out = merge_across_ranks(out, lse, ranks).to(q.dtype)
+        return standalone(out)
 
     def _text_keys(self, text_queries: int, batch: int) -> tuple[int, ...]:
         if self.text_lengths:

@@ -149,7 +149,7 @@ def ring_attention(
     text_keys = plan.text_keys if ring.rank == 0 else ()
     text_plan = replace(plan, query_tiles=(), key_tiles=local_tiles, text_keys=text_keys, mask=None)
     text_out, text_lse = kernel(q[:, video_length:], k, v, text_plan, return_lse=True, key_mean=key_mean)
-    text_out = _merge_across_ranks(text_out, text_lse, ring)
+    text_out = merge_across_ranks(text_out, text_lse, ring)
     return torch.cat([out.to(q.dtype), text_out.to(q.dtype)], dim=1)
 
 
@@ -160,9 +160,9 @@ def _merge_into(out: Tensor, lse: Tensor, heads: slice | Tensor, chunk_out: Tens
     lse[:, :, heads] = torch.logaddexp(lse[:, :, heads], chunk_lse)
 
 
-def _merge_across_ranks(out: Tensor, lse: Tensor, ring: Group) -> Tensor:
+def merge_across_ranks(out: Tensor, lse: Tensor, ranks: Group) -> Tensor:
     """The output over all ranks' keys, for queries that every rank has."""
-    gathered = all_gather_stacked(torch.cat([out.float(), lse[..., None]], dim=-1), ring.size, ring.process_group)
+    gathered = all_gather_stacked(torch.cat([out.float(), lse[..., None]], dim=-1), ranks.size, ranks.process_group)
     outs, lses = gathered[..., :-1], gathered[..., -1:]
     return (outs * lses.softmax(0)).sum(0)
 

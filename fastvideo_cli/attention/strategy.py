@@ -3,8 +3,8 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, product
 from typing import Any
 
@@ -44,6 +44,12 @@ class Strategy:
         if self.tiles is None:
             return windows
         return tuple(_keep_whole_axes(window, self.tiles) for window in windows)
+
+    def with_copied_layers(self, layers: int, originals: Sequence[int]) -> "Strategy":
+        """If it lacks just the last of the `layers`, those take the windows of their `originals`."""
+        if not originals or self.shape[1] + len(originals) != layers:
+            return self
+        return replace(self, rows=tuple((*row, *(row[layer] for layer in originals)) for row in self.rows))
 
     def check_fits(self, path: str, layers: int, heads: int) -> None:
         _, own_layers, own_heads = self.shape

@@ -15,6 +15,7 @@ from fastvideo_cli.bench.meter import Meter, StepTime, in_span
 from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.sampler import Sampler
+from fastvideo_cli.engine.footage import read_pictures
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
@@ -32,7 +33,8 @@ from fastvideo_cli.weights.build import WeightSpec, build_transformer, empty_mod
 
 def typical_steps(job: Job, layers: int, repeats: int) -> Job:
     """`repeats` steps to time and one to profile, all like a run's last: sparse, and past the warm-up."""
-    changes = {"num_inference_steps": repeats + 1, "dense_steps": 0, "warmup_steps": 1, "timesteps": None}
+    changes: dict[str, int | None] = {"num_inference_steps": repeats + 1, "dense_steps": 0, "warmup_steps": 1}
+    changes |= dict.fromkeys(("timesteps", "strength"))
     job = replace(job, settings=job.settings.model_copy(update=changes))
     if job.strategy is None:
         return job
@@ -66,7 +68,8 @@ def time_stock(family: Family, job: Job, device: torch.device) -> StepTime:
 
     pipe.progress_bar = timed_steps
     embeddings = blank_embeddings(family, settings, device)
-    pipe(**family.arguments(pipe, settings), **embeddings, **job.images, output_type="latent")
+    arguments = family.arguments(pipe, settings) | embeddings
+    pipe(**family.with_inputs(arguments, read_pictures(job, first_frame=0), pipe, settings), output_type="latent")
     return meter.result()
 
 
@@ -80,7 +83,7 @@ def random_model(family: Family, job: Job, mesh: Mesh) -> tuple[Sampler, Generat
     pipe = weightless_pipeline(weightless_components(family, settings), wrapper, family, job, device)
     backend = backend_for(job, family, device)
     generation = Generation.for_job(job, family, backend, mesh, devices.free_memory(device))
-    return blank_sampler(pipe, family, settings, device), generation
+    return blank_sampler(pipe, family, job, device), generation
 
 
 @torch.no_grad()

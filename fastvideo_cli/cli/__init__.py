@@ -9,6 +9,7 @@ import typer
 from fastvideo_cli.cli import bench
 from fastvideo_cli.cli.calibrate import calibrate
 from fastvideo_cli.cli.compare import compare
+from fastvideo_cli.cli.decode import decode
 from fastvideo_cli.cli.doctor import doctor
 from fastvideo_cli.cli.flags import GroupedHelp
 from fastvideo_cli.cli.generate import generate
@@ -32,6 +33,7 @@ app = typer.Typer(
 ACCEPT_UNKNOWN_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(generate)
 app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(serve)
+app.command(cls=GroupedHelp)(decode)
 app.command()(presets)
 app.command(context_settings=ACCEPT_UNKNOWN_FLAGS, cls=GroupedHelp)(plan)
 app.command()(calibrate)

@@ -84,6 +84,6 @@ class PipeReporter(Reporter):
     def _write(self, event: Event) -> None:
         if isinstance(event, Frames):
             self._writer = self._writer or FragmentWriter(f"pipe:{self._descriptor}", self._settings)
-            self._writer.write(torch.from_numpy(event.frames))
+            self._writer.write(torch.from_numpy(event.frames), event.sound)
         elif isinstance(event, Done) and self._writer:
             self._writer.finish()

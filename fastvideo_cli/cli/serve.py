@@ -16,7 +16,7 @@ from fastvideo_cli.settings.overrides import Overrides, read_value
 from fastvideo_cli.settings.schema import Batch, Settings
 from fastvideo_cli.settings.sources import merge_configs
 
-NOT_FOR_A_SERVER = (*Batch.model_fields, "save_latents", "save_strategy", "trace", "overwrite")
+NOT_FOR_A_SERVER = (*Batch.model_fields, "save_latents", "save_frames", "save_strategy", "trace", "overwrite")
 
 
 def _option(metavar: str, description: str, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from fastvideo_cli.parallel.exchange import all_gather
 from fastvideo_cli.parallel.mesh import Group
 
 NEGATIVE = "negative_"  # the prefix of the unconditional branch's embeddings
+Prediction = tuple[Tensor, ...]  # of one call: the video's, and then any sound's
 
 
 class CFGParallel:
@@ -19,7 +20,7 @@ class CFGParallel:
         self.group = group
         self.branches = branches
         self.own_branch = BRANCH_OF_CFG_RANK[group.rank]
-        self.predictions: Tensor | None = None  # this step's, by CFG rank
+        self.predictions: Prediction = ()  # this step's, each by CFG rank
 
     def own_embeddings(self, embeddings: dict[str, Tensor]) -> dict[str, Tensor]:
         """Where the first call lacks this rank's branch, the negative prompt takes the prompt's place."""
@@ -28,16 +29,17 @@ class CFGParallel:
         negative = {name.removeprefix(NEGATIVE): x for name, x in embeddings.items() if name.startswith(NEGATIVE)}
         return embeddings | negative
 
-    def predict(self, call_in_step: int, predict: Callable[..., Tensor], args: tuple, kwargs: dict) -> Tensor:
+    def predict(self, call_in_step: int, predict: Callable[..., Prediction], args: tuple, kwargs: dict) -> Prediction:
         samples = self.branches[call_in_step]
+        if samples[0] not in BRANCH_OF_CFG_RANK:  # both halves compute any further branch
+            return predict(*args, **kwargs)
         if call_in_step == 0:
             own_args = [self._own_sample(value, samples) for value in args]
             own_kwargs = {name: self._own_sample(value, samples) for name, value in kwargs.items()}
             own_prediction = predict(*own_args, **own_kwargs)
-            self.predictions = all_gather(own_prediction, 0, [1, 1], self.group.process_group)
-        assert self.predictions is not None
-        by_branch = dict(zip(BRANCH_OF_CFG_RANK, self.predictions))
-        return torch.stack([by_branch[branch] for branch in samples])
+            self.predictions = tuple(all_gather(x, 0, [1, 1], self.group.process_group) for x in own_prediction)
+        ranks = [BRANCH_OF_CFG_RANK.index(branch) for branch in samples]
+        return tuple(torch.stack([by_rank[rank] for rank in ranks]) for by_rank in self.predictions)
 
     def _own_sample(self, value: object, samples: tuple[str, ...]) -> object:
         """Of an argument that holds both branches as a batch."""

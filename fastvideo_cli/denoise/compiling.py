@@ -30,6 +30,12 @@ def _sum_state(state: Tensor) -> Tensor:
     return RunningAttention().sum_state(state).clone(memory_format=torch.contiguous_format)
 
 
+@torch.library.custom_op("fastvideo::over_video", mutates_args=())
+def _over_video(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return RunningAttention().over_video(q, k, v)
+
+
+_over_video.register_fake(lambda q, k, v: q.new_empty(q.shape))
 _attention.register_fake(lambda q, k, v, gate: q.new_empty(q.shape))
 _sum_state.register_fake(lambda state: state.new_empty(state.shape))
 
@@ -42,6 +48,9 @@ class OpaqueAttention:
 
     def sum_state(self, state: Tensor) -> Tensor:
         return _sum_state(state)
+
+    def over_video(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return _over_video(q, k, v)
 
 
 class TanhGELU(nn.Module):
@@ -60,9 +69,10 @@ class TanhGELU(nn.Module):
 
 def compile_blocks(transformer: nn.Module, family: Family) -> None:
     """Blocks of one class share their graph. Our hooks stay outside it."""
-    processor = family.processor(OpaqueAttention())
+    processors = family.processors(OpaqueAttention())
     for block in family.blocks(transformer):
-        getattr(block, family.self_attention).set_processor(processor)
+        for name, processor in processors.items():
+            getattr(block, name).set_processor(processor)
         _use_cheap_gelu(block)
         if family.joint_attention:
             before(block, _uniform_inputs)

@@ -23,7 +23,9 @@ def with_estimates(kind: type[SchedulerMixin]) -> type[SchedulerMixin]:
         def step(self, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
             result = super().step(*args, **kwargs)
             call = signature.bind(self, *args, **kwargs).arguments
-            running_generation().estimate = partial(_clean_latents, self, call, result)
+            generation = running_generation()
+            if generation.estimate is None:  # a copy of this scheduler may step the sound next
+                generation.estimate = partial(_clean_latents, self, call, result)
             return result
 
     return Estimating

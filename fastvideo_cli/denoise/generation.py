@@ -84,6 +84,10 @@ class Generation:
         self._attention = path
         self.schedule = path.schedule
 
+    @property
+    def replayed_steps(self) -> int:
+        return self.journal.replayed_steps if self.journal else 0
+
     @contextmanager
     def running(self, steps: int, scheduler_steps: Callable[[], int] | None = None) -> Iterator[None]:
         """`scheduler_steps` counts the finished steps, for a loop that does not call `end_step` after every one."""

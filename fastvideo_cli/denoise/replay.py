@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fastvideo_cli.attention.position import Position
 from fastvideo_cli.attention.schedule import Schedule
+from fastvideo_cli.denoise.cfg_parallel import Prediction
 from fastvideo_cli.messages import warn
 from fastvideo_cli.outputs.journal import BackgroundWriter, Entry, Journal
 from fastvideo_cli.parallel.mesh import Mesh
@@ -23,14 +24,15 @@ class Replay:
         self.replayed_steps = 0
         self.predictions: list[Tensor] = []  # of this step's calls
 
-    def stored_prediction(self, position: Position, schedule: Schedule) -> Tensor | None:
+    def stored_prediction(self, position: Position, schedule: Schedule, streams: int) -> Prediction | None:
         """None if it must be computed. The windows that a replayed step chose go back into the schedule."""
         if self.replaying and position.branch == 0:
             self._read_step(position, schedule)
-        return self.predictions[position.branch] if self.replaying else None
+        first = position.branch * streams
+        return tuple(self.predictions[first : first + streams]) if self.replaying else None
 
-    def add(self, prediction: Tensor) -> None:
-        self.predictions.append(prediction)
+    def add(self, prediction: Prediction) -> None:
+        self.predictions += prediction
 
     def end_step(self, step: int, schedule: Schedule) -> None:
         if self.writer and not self.replaying:

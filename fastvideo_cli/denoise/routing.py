@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -25,6 +26,10 @@ class RunningAttention:
     def sum_state(self, state: Tensor) -> Tensor:
         generation = running_generation()
         return generation.attention.sum_state(generation.position, state)
+
+    @torch.compiler.disable
+    def over_video(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return running_generation().attention.over_video(q, k, v)
 
 
 @dataclass(eq=False)
@@ -53,10 +58,10 @@ def keep_routing(transformer: nn.Module) -> None:
 
 
 def _set_processors(transformer: nn.Module, family: Family) -> None:
-    for block in family.blocks(transformer):
-        attn = getattr(block, family.self_attention)
+    for block, (name, processor) in product(family.blocks(transformer), family.processors(RunningAttention()).items()):
+        attn = getattr(block, name)
         if not isinstance(attn.processor, RoutedProcessor):
-            attn.set_processor(RoutedProcessor(family.processor(RunningAttention()), stock=attn.processor))
+            attn.set_processor(RoutedProcessor(processor, stock=attn.processor))
 
 
 def _begin_layer(layer: int, generation: Generation, _block: nn.Module, _call: Call) -> None:

@@ -12,6 +12,7 @@ from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.schedulers import make_scheduler
 from fastvideo_cli.denoise.step_loop import StepLoop
 from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.models.family import Pictures
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -31,17 +32,19 @@ class PipelineSampler:
 
     pipe: DiffusionPipeline
     embeddings: dict[str, Tensor]
+    inputs: Pictures
 
     def __call__(self, job: Job, generation: Generation) -> Iterator[Latents]:
         pipe, family = self.pipe, generation.family
         embeddings = self.embeddings
         if generation.cfg_parallel:
             embeddings = generation.cfg_parallel.own_embeddings(embeddings)
-        arguments = {**family.arguments(pipe, job.settings), **embeddings, **job.images}
         pipe.scheduler = make_scheduler(pipe.scheduler, family, job.settings, generation.generator)
+        arguments = {**family.arguments(pipe, job.settings), **embeddings, "generator": generation.generator}
+        arguments = family.with_inputs(arguments, self.inputs, pipe, job.settings)
         pipe.progress_bar = StepLoop(pipe, lambda: generation)
         try:
-            video = pipe(**arguments, generator=generation.generator, output_type="latent", return_dict=False)[0]
+            streams = pipe(**arguments, output_type="latent", return_dict=False)
         finally:
             del pipe.progress_bar  # a reference cycle, which would keep the scheduler's tensors until a collection
-        yield Latents(video)
+        yield Latents(*streams[: family.streams])

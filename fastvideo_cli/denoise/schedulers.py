@@ -39,6 +39,8 @@ def make_scheduler(
         kind = _with_fixed_timesteps(kind, settings.timesteps, family.noise_levels(settings))
     elif shift_key(family):
         options |= {"shift": settings.flow_shift, "flow_shift": settings.flow_shift}
+    if settings.strength and not family.skips_steps_itself:
+        kind = _with_last_steps(kind, settings.denoising_steps, of=settings.num_inference_steps)
     if "generator" in inspect.signature(kind.step).parameters:
         kind = _with_seeded_steps(kind, generator)
     kind = with_estimates(kind)
@@ -69,6 +71,20 @@ def _with_fixed_timesteps(
             self.timesteps = torch.tensor(timesteps).to(device)
 
     return FixedTimesteps
+
+
+def _with_last_steps(kind: type[SchedulerMixin], steps: int, of: int) -> type[SchedulerMixin]:
+    """Denoising from an input video begins partway through the schedule."""
+
+    class LastSteps(kind):  # type: ignore[valid-type, misc]
+        @wraps(kind.set_timesteps)
+        def set_timesteps(self, *_: object, device: torch.device) -> None:
+            super().set_timesteps(of, device=device)
+            skipped = (of - steps) * self.order
+            self.timesteps: torch.Tensor = self.timesteps[skipped:]
+            self.sigmas: torch.Tensor = self.sigmas[skipped:]
+
+    return LastSteps
 
 
 def _with_seeded_steps(kind: type[SchedulerMixin], generator: torch.Generator) -> type[SchedulerMixin]:

@@ -19,18 +19,20 @@ from fastvideo_cli.parallel.exchange import all_sum
 if TYPE_CHECKING:
     from fastvideo_cli.denoise.generation import Generation
 
+Streams = tuple[Tensor, ...]  # the video's hidden states, and then any sound's
+
 
 class Residuals(NamedTuple):
     """Of this rank's tokens, at the last step that computed each sample."""
 
-    first: Tensor  # what the first block added
-    rest: Tensor  # what all the others did
+    first: Tensor  # what the first block added to the video
+    rest: Streams  # what all the others did
 
 
 class FirstBlock(NamedTuple):
     """What this call's first block gave."""
 
-    output: Tensor
+    output: Streams
     residual: Tensor
     reusing: list[int]  # the samples whose residual has hardly changed
 
@@ -59,29 +61,31 @@ class StepCache:
             self._cached.clear()
         self._input = hidden
 
-    def after_first_block(self, position: Position, attention: AttentionPath, hidden: Tensor) -> None:
+    def after_first_block(self, position: Position, attention: AttentionPath, hidden: Streams) -> None:
         """If all samples reuse, this makes `hidden` the last block's output, in place."""
         assert self._input is not None
-        residual = hidden - self._input
+        residual = hidden[0] - self._input
         self._input = None
         reusing = self._unchanged_samples(position, attention, residual)
         self.skips += [Skip(position.step, position.branch, sample) for sample in reusing]
-        self.skipping = len(reusing) == len(hidden)
+        self.skipping = len(reusing) == len(residual)
         if self.skipping:
-            hidden += self._cached[position.branch].rest
+            for stream, rest in zip(hidden, self._cached[position.branch].rest):
+                stream += rest
         else:
             self._first = FirstBlock(hidden, residual, reusing)
 
-    def after_last_block(self, position: Position, hidden: Tensor) -> None:
+    def after_last_block(self, position: Position, hidden: Streams) -> None:
         """Samples that reuse get their cached result in place, although another one made the blocks run."""
         assert self._first is not None
         first, self._first = self._first, None
-        new = Residuals(first.residual, hidden - first.output)
+        new = Residuals(first.residual, tuple(last - start for last, start in zip(hidden, first.output)))
         for sample in first.reusing:
             cached = self._cached[position.branch]
             new.first[sample] = cached.first[sample]
-            new.rest[sample] = cached.rest[sample]
-            hidden[sample] = first.output[sample] + cached.rest[sample]
+            for stream, start, rest, cached_rest in zip(hidden, first.output, new.rest, cached.rest):
+                rest[sample] = cached_rest[sample]
+                stream[sample] = start[sample] + cached_rest[sample]
         self._cached[position.branch] = new
 
     def end_call(self) -> None:
@@ -138,10 +142,10 @@ def _before_first_block(generation: Generation, _block: nn.Module, call: Call) -
 
 def _after_first_block(generation: Generation, _block: nn.Module, output: Tensor | tuple[Tensor, ...]) -> None:
     if generation.step_cache:
-        hidden = generation.family.video_tokens(output)
+        hidden = generation.family.residual_streams(output)
         generation.step_cache.after_first_block(generation.position, generation.attention, hidden)
 
 
 def _after_last_block(generation: Generation, _block: nn.Module, output: Tensor | tuple[Tensor, ...]) -> None:
     if generation.step_cache:
-        generation.step_cache.after_last_block(generation.position, generation.family.video_tokens(output))
+        generation.step_cache.after_last_block(generation.position, generation.family.residual_streams(output))

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from fastvideo_cli.denoise.cfg_parallel import Prediction
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.hooks import running_generation
 from fastvideo_cli.messages import RunError
@@ -30,7 +31,7 @@ class TransformerWrapper(Wrapper):
         super().__init__(transformer)
         self.loaded_with = loaded_with
 
-    def forward(self, *args: object, **kwargs: object) -> tuple[Tensor]:
+    def forward(self, *args: object, **kwargs: object) -> Prediction:
         """From the outside in: count the call, resume, check for NaN, and CFG parallel."""
         generation = running_generation()
         assert generation.grid is not None
@@ -38,9 +39,9 @@ class TransformerWrapper(Wrapper):
         position, journal = generation.position, generation.journal
 
         if journal:
-            stored = journal.stored_prediction(position, generation.attention.schedule)
+            stored = journal.stored_prediction(position, generation.attention.schedule, generation.family.streams)
             if stored is not None:
-                return (stored,)
+                return stored
 
         if generation.cfg_parallel:
             prediction = generation.cfg_parallel.predict(position.branch, self._predict, args, kwargs)
@@ -48,14 +49,15 @@ class TransformerWrapper(Wrapper):
             prediction = self._predict(*args, **kwargs)
         generation.end_call()
 
-        prediction = prediction.contiguous()
-        self._check_finite(prediction, generation)
+        prediction = tuple(x.contiguous() for x in prediction)
+        for x in prediction:
+            self._check_finite(x, generation)
         if journal:
             journal.add(prediction)
-        return (prediction,)
+        return prediction
 
-    def _predict(self, *args: object, **kwargs: object) -> Tensor:
-        return self.module(*args, **kwargs)[0]
+    def _predict(self, *args: object, **kwargs: object) -> Prediction:
+        return self.module(*args, **kwargs)
 
     def _check_finite(self, prediction: Tensor, generation: Generation) -> None:
         """Every rank holds the same prediction, so all stop together."""

@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.denoise.causal import CausalSampler
-from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.engine.components import new_pipeline
 from fastvideo_cli.engine.decode import decode
-from fastvideo_cli.engine.delivery import Delivery
-from fastvideo_cli.engine.record import LatentsHash, Made, Stages
-from fastvideo_cli.jobs.causal import Chunks, prompts_by_chunk
-from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.engine.record import LatentsHash, Made
+from fastvideo_cli.engine.run import Run
+from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.memory import kv_cache_bytes
+from fastvideo_cli.jobs.parts import prompts_by_part
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.wan_chunks import ChunkStrips
-from fastvideo_cli.outputs.files import save_latents
+from fastvideo_cli.outputs.latents import SavedLatents, save_latents
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 
@@ -52,7 +51,9 @@ class ChunkDecoder:
         return ChunkStrips(self.vae, vae_input, len(split.regions()))
 
 
-def make_in_chunks(engine: Engine, job: Job, generation: Generation, stages: Stages, delivery: Delivery) -> Made:
+def make_in_chunks(engine: Engine, run: Run) -> Made:
+    job, stages = run.job, run.stages
+    generation = run.generation(job)
     settings, family, mesh = job.settings, engine.family, engine.mesh
     count = Chunks.of(settings, family).count
     start = time.perf_counter()
@@ -70,13 +71,14 @@ def make_in_chunks(engine: Engine, job: Job, generation: Generation, stages: Sta
                 frames = decoder(latents)
             if chunk == 0:
                 first_frame_seconds = time.perf_counter() - start
-            delivery.add(frames)
+            run.delivery.add(frames)
             latents_hash.add(latents)
             if settings.save_latents:
                 to_save.append(latents.cpu())
 
     if path := settings.save_latents:
-        mesh.replica.run_on_rank0(lambda: save_latents(path, torch.cat(to_save, dim=2), job.key))
+        whole = SavedLatents(torch.cat(to_save, dim=2))
+        mesh.replica.run_on_rank0(lambda: save_latents(path, [whole], job.key, settings))
     working_seconds = stages.measured["denoise"]["seconds"] + stages.measured["decode"]["seconds"]
     streaming = {
         "frames_per_second": round(settings.num_frames / working_seconds, 2),
@@ -84,17 +86,17 @@ def make_in_chunks(engine: Engine, job: Job, generation: Generation, stages: Sta
         "kv_cache_bytes": kv_cache_bytes(family, settings),
     }
     assert decoder.strips
-    return Made(str(latents_hash), decoder.strips.count, streaming)
+    return Made(generation, str(latents_hash), decoder.strips.count, streaming)
 
 
 def _encode_prompts(engine: Engine, settings: Settings) -> dict[int, Tensor]:
     """All before the first chunk, so that the stream never waits for the text encoder. They stay on the host."""
-    pipe = new_pipeline(engine.components | engine.experts, engine.family, with_image=False)
+    pipe = new_pipeline(engine.components | engine.experts, engine.family)
 
     def encode_all() -> dict[int, Tensor]:
         return {
             chunk: engine.encode(pipe, settings.model_copy(update={"prompt": prompt}))["prompt_embeds"].cpu()
-            for chunk, prompt in prompts_by_chunk(settings, engine.family).items()
+            for chunk, prompt in prompts_by_part(settings, Chunks.of(settings, engine.family)).items()
         }
 
     return engine.mesh.replica.run_on_rank0(encode_all)

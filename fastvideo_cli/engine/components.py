@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
 from fastvideo_cli.jobs.model import Model
-from fastvideo_cli.models.checkpoint import WEIGHTED, components_of
+from fastvideo_cli.models.checkpoint import ENCODERS, WEIGHTED, Checkpoint, components_of
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Mesh
+from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import WeightSpec, build_transformer
-from fastvideo_cli.weights.files import component_class, from_config, load_model, load_small_component
+from fastvideo_cli.weights.components import load_model, load_small_component
+from fastvideo_cli.weights.files import component_class, from_config
+from fastvideo_cli.weights.spec import REPLACING_SETTINGS, Files
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
-FIRST_RANK_ONLY = ("text_encoder", "tokenizer", "image_encoder")
+FIRST_RANK_ONLY = (*ENCODERS, "tokenizer", "vocoder")
 Components = dict[str, Any]  # as diffusers' `pipe.components`: models, tokenizers and schedulers, by name
 
 
@@ -34,22 +40,31 @@ def load_components(model: Model, weight_specs: dict[str, WeightSpec], mesh: Mes
                 weight_specs[name], family, settings, mesh, storage_device, offload.store
             )
         elif name.startswith(WEIGHTED):
-            storage_device = mesh.device if name == "vae" else offload.encoder_storage_device
-            dtype = component_dtype(name, family, settings)
-            components[name] = load_model(component, model.checkpoint, family.configs[name], dtype, storage_device)
+            storage_device = offload.encoder_storage_device if name.startswith(ENCODERS) else mesh.device
+            components[name] = load_weighted(name, model.checkpoint, family, settings, model.files, storage_device)
         elif component.folder:
             folder = model.checkpoint.folder / component.folder
             components[name] = load_small_component(component.library, component.class_name, folder)
         else:
             components[name] = from_config(family.configs[name])
-    family.prepare_vae(components["vae"], decoder_dtype(family, settings))
     return components
 
 
-def new_pipeline(components: Components, family: Family, with_image: bool) -> DiffusionPipeline:
+def load_weighted(
+    name: str, checkpoint: Checkpoint, family: Family, settings: Settings, files: Files, device: torch.device
+) -> torch.nn.Module:
+    """An encoder or a decoder."""
+    component, dtype = components_of(family.index)[name], component_dtype(name, family, settings)
+    (replacement,) = files.get(REPLACING_SETTINGS.get(name, ""), [None])
+    loaded = load_model(component, checkpoint, family.configs[name], dtype, device, replacement)
+    if name == "vae":
+        family.prepare_vae(loaded, decoder_dtype(family, settings))
+    return loaded
+
+
+def new_pipeline(components: Components, family: Family, inputs: Collection[str] = ()) -> DiffusionPipeline:
     """Each video gets its own, so that nothing carries over from the last."""
-    class_name = family.pipelines[-1] if with_image else family.pipelines[0]
-    pipeline_class = component_class("diffusers", class_name)
+    pipeline_class = component_class("diffusers", family.pipeline(inputs))
     arguments = {}
     for name, parameter in inspect.signature(pipeline_class).parameters.items():
         if name in components or parameter.default is parameter.empty:

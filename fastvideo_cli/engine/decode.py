@@ -1,15 +1,38 @@
-"""Latents to frames. The ranks share the pieces, and try smaller ones together when memory runs out."""
+"""Latents to frames and sound. Ranks share the frames' pieces, and try smaller ones when memory runs out."""
 
 import gc
 
+import torch
 from torch import Tensor
 
+from fastvideo_cli.engine.components import Components
 from fastvideo_cli.engine.onednn import onednn_convolutions
 from fastvideo_cli.messages import EXIT_FAILURE, Failure, RunError, explain, is_out_of_memory, warn
 from fastvideo_cli.models.decoding import Split
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.parallel.mesh import Mesh
+from fastvideo_cli.settings.schema import Settings
 
-KEPT = "The denoising is kept, so the same command will only decode."
+KEPT = "A video that goes to a file keeps its denoising, so the same command will only decode."
+
+
+def decode_frames(
+    vae: torch.nn.Module, latents: Tensor, family: Family, settings: Settings, generator: torch.Generator, mesh: Mesh
+) -> tuple[Tensor | None, int]:
+    """As `decode`, from what the pipeline returns."""
+    vae_input = family.vae_input(vae, latents, settings, generator)
+    frames, pieces = decode(family.decoder(vae, vae_input, settings, mesh.replica.size, mesh.free_memory()), mesh)
+    # A VAE may put frames in front: CogVideoX's does, for an even number of latent ones.
+    return None if frames is None else frames[-settings.num_frames :], pieces
+
+
+def decode_sound(components: Components, latents: Tensor, family: Family) -> Sound:
+    assert family.sample_rate
+    samples = family.decode_sound(components, latents).float().cpu()
+    if not samples.isfinite().all():
+        raise RunError(f"The decoded sound holds NaN or infinite values. {KEPT}")
+    return Sound(samples.expand(2, -1).numpy().copy(), family.sample_rate)
 
 
 def decode(split: Split, mesh: Mesh) -> tuple[Tensor | None, int]:

@@ -11,31 +11,32 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.select.vsa import NO_GATES
-from fastvideo_cli.attention.strategy import to_ours
 from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.sampler import Latents, PipelineSampler, Sampler
 from fastvideo_cli.engine.chunks import make_in_chunks
 from fastvideo_cli.engine.components import load_components, new_pipeline
-from fastvideo_cli.engine.decode import decode
+from fastvideo_cli.engine.decode import decode_frames
 from fastvideo_cli.engine.delivery import Delivery
 from fastvideo_cli.engine.events import Done, Emit, notices_as_events
+from fastvideo_cli.engine.footage import read_pictures
 from fastvideo_cli.engine.image_encoders import image_encoders_on_rank0
 from fastvideo_cli.engine.loras import AttachedLoras
 from fastvideo_cli.engine.preview import Previewer
 from fastvideo_cli.engine.progress import IsCancelled, Progress, never_cancelled
 from fastvideo_cli.engine.prompts import PromptEncoder
-from fastvideo_cli.engine.record import LatentsHash, Made, Stages, make_record
+from fastvideo_cli.engine.record import Stages, make_record
+from fastvideo_cli.engine.run import Run
+from fastvideo_cli.engine.segments import make_in_segments
 from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.memory import check_keys_fit, footprint
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError, warn
+from fastvideo_cli.models.checkpoint import TEXT_ENCODERS
 from fastvideo_cli.models.processors import GATE
-from fastvideo_cli.outputs.files import save_latents, write_bytes
-from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.outputs.target import check_extras, claim, workspace
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
@@ -62,7 +63,7 @@ class Engine:
             self.experts = {
                 name: accelerate(self.components[name], self.family, settings, self.offload) for name in weight_specs
             }
-        text_encoders = self.components["text_encoder"], self.components.get("text_encoder_2")
+        text_encoders = [part for name, part in self.components.items() if name.startswith(TEXT_ENCODERS)]
         self.encode = PromptEncoder(self.family, text_encoders, self.offload)
         self._loras = AttachedLoras({name: self.components[name] for name in weight_specs}, self.family, mesh.device)
         self._unreported_stages = stages.measured  # loading goes into the first video's record
@@ -92,16 +93,15 @@ class Engine:
             progress = Progress(job.id, self.mesh, previewer, emit, is_cancelled)
             delivery = Delivery(job, video, progress, held)
             progress.started(job.steps(self.family))
-            journal = Journal(workspace(video), job.key) if video else None
-            generation = Generation.for_job(job, self.family, backend, self.mesh, free_memory, journal)
-            generation.on_step = progress.step
+            folder = workspace(video) if video else None
+            run = Run(job, self.family, backend, free_memory, folder, stages, progress, delivery)
             held.callback(self.offload.release)
             with traced(job.settings.trace, job.key, self.mesh.replica):
-                make = make_in_chunks if job.settings.chunk_frames else Engine._make_whole
-                made = make(self, job, generation, stages, delivery)
-            record = make_record(job, generation, made, self.mesh, stages, self.offload.mode)
+                make = make_in_chunks if job.settings.chunk_frames else make_in_segments
+                made = make(self, run)
+            record = delivery.finish(make_record(job, made, self.mesh, stages, self.offload.mode))
             self._unreported_stages = {}
-            return Done(job.id, video, delivery.write(record), delivery.wanted_frames())
+            return Done(job.id, video, record, delivery.wanted_frames(), delivery.wanted_sound())
 
     def _on_every_rank(self, work: Callable[[], T]) -> T:
         """Ranks may have different GPUs or files. What one of them refuses, all must."""
@@ -115,23 +115,16 @@ class Engine:
                 raise InputError(text)
         return result
 
-    def _make_whole(self, job: Job, generation: Generation, stages: Stages, delivery: Delivery) -> Made:
-        latents = self.denoise(job, generation, stages)
-        self.mesh.replica.run_on_rank0(lambda: _save_extras(job, generation, latents))
-        with stages("decode"):
-            frames, tiles = self.decode(latents, job.settings, generation.generator)
-        # A VAE may put frames in front: CogVideoX's does, for an even number of latent ones.
-        delivery.add(None if frames is None else frames[-job.settings.num_frames :])
-        return Made(str(LatentsHash().add(latents.video)), tiles)
-
-    def denoise(self, job: Job, generation: Generation, stages: Stages) -> Latents:
+    def denoise(self, job: Job, generation: Generation, stages: Stages, first_frame: int = 0) -> Latents:
+        """One segment, which begins at `first_frame` of the input videos."""
         components = self.components | self.experts
-        if job.images:
-            components |= image_encoders_on_rank0(self.components, self.mesh, self.offload)
-        pipe = new_pipeline(components, self.family, with_image=bool(job.images))
         with stages("encode"):
+            pictures = self.mesh.replica.run_on_rank0(lambda: read_pictures(job, first_frame))
+            if pictures or self.family.takes_control:
+                components |= image_encoders_on_rank0(self.components, self.mesh, self.offload)
+            pipe = new_pipeline(components, self.family, pictures)
             embeddings = self.mesh.replica.run_on_rank0(lambda: self.encode(pipe, job.settings), self.mesh.device)
-        sampler: Sampler = PipelineSampler(pipe, embeddings)
+        sampler: Sampler = PipelineSampler(pipe, embeddings, pictures)
         try:
             with stages("denoise"):
                 (latents,) = sampler(job, generation)
@@ -141,10 +134,7 @@ class Engine:
 
     def decode(self, latents: Latents, settings: Settings, generator: torch.Generator) -> tuple[Tensor | None, int]:
         """The frames, on the replica's first rank, and the number of pieces that they were decoded in."""
-        vae = self.components["vae"]
-        vae_input = self.family.vae_input(vae, latents.video, settings, generator)
-        split = self.family.decoder(vae, vae_input, settings, self.mesh.replica.size, self.mesh.free_memory())
-        return decode(split, self.mesh)
+        return decode_frames(self.components["vae"], latents.video, self.family, settings, generator, self.mesh)
 
 
 def _claim(job: Job, held: ExitStack) -> tuple[Path | None, bool]:
@@ -163,11 +153,3 @@ def _warn_if_gates_mismatch(settings: Settings, has_gates: bool) -> None:
         )
     elif settings.attention == "vsa" and not has_gates:
         warn(NO_GATES)
-
-
-def _save_extras(job: Job, generation: Generation, latents: Latents) -> None:
-    if path := job.settings.save_latents:
-        save_latents(path, latents.video, job.key)
-    if path := job.settings.save_strategy:
-        assert generation.schedule
-        write_bytes(path, to_ours(generation.schedule.as_strategy(), job.key).encode())

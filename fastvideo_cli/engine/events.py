@@ -9,6 +9,7 @@ import numpy as np
 
 from fastvideo_cli.messages import notices_to
 from fastvideo_cli.outputs.record import Record
+from fastvideo_cli.outputs.sound import Sound
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Frames:
 
     job_id: int
     frames: np.ndarray = field(compare=False, repr=False)  # `[T, H, W, 3]` uint8
+    sound: Sound | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Done:
     video: Path | None  # None if no file was wanted
     record: Record | None  # None if the video was there already
     frames: np.ndarray | None = field(default=None, compare=False, repr=False)  # if they were wanted, and made
+    sound: Sound | None = field(default=None, compare=False, repr=False)  # likewise
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A stock pipeline encodes its images in mid-call. With these components, the first rank does that for all."""
+"""A stock pipeline encodes its inputs in mid-call. With these components, the first rank does that for all."""
 
 from types import SimpleNamespace
 

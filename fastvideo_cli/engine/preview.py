@@ -41,6 +41,7 @@ class Previewer:
     def __call__(self, estimate: Tensor, step: int) -> np.ndarray:
         """`[T, H, W, 3]` bytes, at the latents' size."""
         own_noise = torch.Generator("cpu")  # drawing from the video's would change it
+        estimate = self.family.estimated_latents(self.vae, estimate, self.settings)
         latents = self.family.vae_input(self.vae, estimate, self.settings, own_noise)
         if self._to_rgb is None or step >= self._next_fit:
             self._to_rgb = self._fit(latents)

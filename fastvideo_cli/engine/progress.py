@@ -11,6 +11,7 @@ from fastvideo_cli.denoise.hooks import running_generation
 from fastvideo_cli.engine.events import Emit, Event, Frames, Started, Step
 from fastvideo_cli.engine.preview import Previewer
 from fastvideo_cli.messages import Cancelled
+from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.parallel.mesh import Mesh
 
 IsCancelled = Callable[[int], bool]  # by the job's id
@@ -33,22 +34,22 @@ class Progress:
     def started(self, steps: int) -> None:
         self._report(Started(self.job_id, steps))
 
-    def step(self, finished: Position) -> None:
+    def step(self, finished: Position, segment: int = 0, segments: int = 1) -> None:
         generation = running_generation()
 
         def preview() -> np.ndarray:
             assert generation.estimate is not None
             return self.previewer(generation.estimate(), finished.step)
 
-        self._report(Step(self.job_id, finished.step, finished.steps, preview))
+        self._report(Step(self.job_id, segment * finished.steps + finished.step, segments * finished.steps, preview))
 
-    def frames(self, frames: Tensor | None, on_every_rank: bool) -> None:
+    def frames(self, frames: Tensor | None, sound: Sound | None, on_every_rank: bool) -> None:
         """The first rank has them. Their reader may take any time, so `--timeout` does not apply."""
         ranks = self.mesh.replica
 
         def event() -> Frames:
             assert frames is not None
-            return Frames(self.job_id, frames.numpy().copy(order="C"))  # which the reader may change
+            return Frames(self.job_id, frames.numpy().copy(order="C"), sound)  # which the reader may change
 
         if on_every_rank:
             self.emit(ranks.run_on_rank0(event))

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from fastvideo_cli.denoise.cfg_parallel import NEGATIVE
 from fastvideo_cli.denoise.offload import Offload
-from fastvideo_cli.jobs.job import digest
 from fastvideo_cli.messages import warn
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.weights.fingerprints import digest
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline

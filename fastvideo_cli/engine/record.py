@@ -11,14 +11,16 @@ from torch import Tensor
 
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.jobs.dtypes import decoder_dtype, default_decoder_dtype
-from fastvideo_cli.jobs.job import DIGEST_LENGTH, Job
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.outputs.formats import FORMATS, format_of
 from fastvideo_cli.outputs.record import Record, versions
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Group, Mesh
 from fastvideo_cli.settings.overrides import LAYOUT
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import RECORD_VERSION
+from fastvideo_cli.weights.fingerprints import DIGEST_LENGTH
 
 Measurements = dict[str, dict[str, float]]  # by stage: its seconds and peak_memory_bytes
 SkippedSteps = dict[str, list[int]]  # by guidance branch
@@ -69,7 +71,7 @@ def skipped_steps(generation: Generation, settings: Settings, mesh: Mesh) -> Ski
 
 def approximations(family: Family, settings: Settings, density: float, skipped: SkippedSteps) -> list[str]:
     """What makes this video differ from the exact one, in words."""
-    steps = settings.num_inference_steps
+    steps = settings.denoising_steps
     found = []
     if settings.attention == "vsa":
         found.append(f"VSA, at density {density:.2f}")
@@ -113,14 +115,16 @@ class LatentsHash:
 class Made(NamedTuple):
     """What only the making of a video shows."""
 
+    generation: Generation  # of its last segment
     latents_hash: str
     tiles: int  # that it was decoded in
     streaming: dict[str, float] | None = None  # of a causal video
+    earlier_resumed_steps: int = 0  # of the segments before the last
 
 
-def make_record(job: Job, generation: Generation, made: Made, mesh: Mesh, stages: Stages, offload: str) -> Record:
+def make_record(job: Job, made: Made, mesh: Mesh, stages: Stages, offload: str) -> Record:
     """Every rank of the replica calls this."""
-    settings = job.settings
+    settings, generation = job.settings, made.generation
     assert generation.schedule
     density = generation.schedule.density()
     skipped = skipped_steps(generation, settings, mesh)
@@ -130,7 +134,9 @@ def make_record(job: Job, generation: Generation, made: Made, mesh: Mesh, stages
         "attention": {"backend": generation.attention_config.backend, "density": density},
         "approximations": approximations(generation.family, settings, density, skipped),
         "skipped_steps": skipped,
-        "resumed_steps": generation.journal.replayed_steps if generation.journal else 0,
+        "resumed_steps": made.earlier_resumed_steps + generation.replayed_steps,
+        "frames": job.total_frames,
+        "sample_rate": job.sample_rate(generation.family) if FORMATS[format_of(settings)].sound_codec else None,
         "decoding": {"tiles": made.tiles},
         "streaming": made.streaming,
         "fingerprints": job.fingerprints,

@@ -83,6 +83,8 @@ def _of_model(overrides: Overrides, family: Family, keeps_attention: bool) -> It
         yield LeftOut(("attention_precision",), f"no 8-bit kernel takes a head size of {family.head_dim}")
     if not family.fp32_vae:
         yield LeftOut(("vae_dtype",), "this VAE does not default to fp32")
+    if family.takes_control:
+        yield LeftOut(("cache_threshold",), "control hints are added between the blocks")
     steps = len(overrides.get("timesteps", ())) or (family.defaults | overrides)["num_inference_steps"]
     if steps < FEWEST_STEPS_TO_CACHE or family.layers < 2:
         yield LeftOut(("cache_threshold",), "there are too few steps or blocks to skip any")

@@ -3,14 +3,16 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
+from fastvideo_cli.inputs.in_memory import IMAGE_SETTINGS, Files
 from fastvideo_cli.jobs.job import Job, Wanted, draw_seed
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.names import templated_name
 from fastvideo_cli.outputs.target import Target, extra_files, find_target, named_file
 from fastvideo_cli.settings.overrides import Overrides
@@ -34,13 +36,13 @@ class Request:
     place: str = ""  # where the user wrote it, such as a file's line
     error: str | None = None  # why its row could not be read
     job: Job | None = None  # once it is prepared
-    images: Mapping[str, bytes] = field(default_factory=dict)  # files in memory, by their names in `overrides`
+    files: Files = field(default_factory=dict)  # in memory
     wanted: Wanted = field(default_factory=Wanted)
 
     def prepare(self, model: Model) -> Job:
         if self.error:
             raise InputError(self.error)
-        return self.job or replace(model.job(self.overrides, self.images), id=self.id, wanted=self.wanted)
+        return self.job or replace(model.job(self.overrides, self.files), id=self.id, wanted=self.wanted)
 
     def with_place(self, text: str) -> str:
         return f"{self.place}: {text}" if self.place and not text.startswith(self.place) else text
@@ -66,7 +68,8 @@ def expand(rows: Iterable[Row], model: Model) -> Iterator[Request]:
         output_path = overrides.get("output_path") or settings.output_path
         template = overrides.get("output_name") or settings.output_name
         videos = overrides.get("num_videos_per_prompt") or settings.num_videos_per_prompt
-        names_a_file = output_path.lower().endswith(".mp4")
+        names_a_file = suffix_format(output_path) is not None
+        output_format = overrides.get("output_format") or settings.output_format or "mp4"
         row_overrules_template = "output_path" in overrides and "output_name" not in overrides
         if template and names_a_file and not row_overrules_template and not error:
             error = f"--output-name needs a folder for --output-path, not {output_path}."
@@ -76,7 +79,7 @@ def expand(rows: Iterable[Row], model: Model) -> Iterator[Request]:
         for offset in range(videos):
             own: Overrides = {"seed": (first_seed + offset) % 2**63}
             if template and not names_a_file:
-                name = templated_name(template, prompt, own["seed"], named_so_far[prompt])
+                name = templated_name(template, prompt, own["seed"], named_so_far[prompt], output_format)
                 own["output_path"] = os.path.join(output_path, name)
                 named_so_far[prompt] += 1
             yield Request(next(ids), overrides | own, place)
@@ -136,7 +139,7 @@ def _claim_names(job: Job, writer: str, writers: dict[str, str]) -> None:
 def _find_target(job: Job, key: str) -> Target:
     """A dry run may lack a fingerprint, and then cannot tell whose an existing file is."""
     settings = job.settings
-    file_settings = (*FILE_SETTINGS, "image_path", "last_image_path")
+    file_settings = (*FILE_SETTINGS, *IMAGE_SETTINGS)
     inputs = {name.replace("_path", "") for name in file_settings if getattr(settings, name)}
     if not {"model", *inputs} <= job.fingerprints.keys():
         settings = settings.model_copy(update={"overwrite": True})
@@ -149,7 +152,7 @@ def _kind_of_attention(job: Job, model: Model) -> object:
 
 
 def _bytes_of(job: Job) -> int:
-    pixels = sum(image.width * image.height for image in job.images.values())
+    pixels = sum(image.width * image.height for image in (*job.inputs.images.values(), *job.inputs.references))
     return BYTES_PER_JOB + BYTES_PER_PIXEL * pixels
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import ceil
+from typing import ClassVar
 
 from fastvideo_cli.attention.causal import PageRing
 from fastvideo_cli.messages import InputError, flag
@@ -9,7 +10,6 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.wan import Wan
 from fastvideo_cli.settings.overrides import CAUSAL_ONLY, Overrides
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.settings.values import split_prompt_change
 
 TRAINED_WINDOW = 21  # latent frames
 SELF_FORCING_STEPS = {"num_inference_steps": 4, "flow_shift": 5.0}
@@ -48,8 +48,8 @@ def _cannot_apply(name: str, overrides: Overrides, reason: str) -> InputError:
 def _check_model(overrides: Overrides, family: Family) -> None:
     if not isinstance(family, Wan) or family.patch[0] != 1:
         raise InputError(f"--chunk-frames is for Wan's network, and this is a {family.name} model.")
-    if family.image == "required" or "image_path" in overrides:
-        raise InputError("A causal video is made from text alone, so --chunk-frames cannot go with an image.")
+    if family.image == "required" or family.takes_control or "image_path" in overrides:
+        raise InputError("A causal video is made from text alone, so --chunk-frames cannot go with an image or VACE.")
 
 
 def _resolve_window(overrides: Overrides) -> Overrides:
@@ -81,6 +81,7 @@ def in_whole_chunks(frames: int, chunk_frames: int, family: Family) -> int:
 
 @dataclass(frozen=True)
 class Chunks:
+    name: ClassVar[str] = "chunk"
     count: int
     latent_frames: int  # of each
     compression: int  # the VAE's, in time
@@ -93,29 +94,9 @@ class Chunks:
         count = family.latent_frames(settings.num_frames) // size
         return cls(count, size, family.compression[0], PageRing(min(count, window // size), sink // size))
 
-    def first_frame(self, chunk: int) -> int:
+    def first_frame(self, part: int) -> int:
         """Of the video. With `count`, the video's length."""
-        return max(0, (chunk * self.latent_frames - 1) * self.compression + 1)
+        return max(0, (part * self.latent_frames - 1) * self.compression + 1)
 
     def first_at_or_after(self, frame: int) -> int:
         return ceil((frame + self.compression - 1) / (self.compression * self.latent_frames)) if frame else 0
-
-
-def prompts_by_chunk(settings: Settings, family: Family) -> dict[int, str]:
-    """Each prompt, by the chunk where it takes effect. It is an error if one of `--prompt-at` never does."""
-    chunks = Chunks.of(settings, family)
-    changes: dict[int, str] = {}
-    for frame, text in map(split_prompt_change, settings.prompt_at or ()):
-        chunk = chunks.first_at_or_after(frame)
-        if chunk >= chunks.count:
-            raise InputError(
-                f"--prompt-at {frame} comes too late: a prompt takes effect where a chunk begins, and the last one "
-                f"begins at frame {chunks.first_frame(chunks.count - 1)}. Raise --num-frames, or name an earlier frame."
-            )
-        if chunk in changes:
-            raise InputError(
-                f"Two of --prompt-at would take effect at frame {chunks.first_frame(chunk)}, where a chunk begins, "
-                "and it can have only one prompt."
-            )
-        changes[chunk] = text
-    return {0: settings.prompt or ""} | changes

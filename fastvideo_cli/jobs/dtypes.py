@@ -2,6 +2,7 @@
 
 import torch
 
+from fastvideo_cli.models.checkpoint import SOUND_DECODERS
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.settings.schema import Settings
@@ -17,7 +18,7 @@ def decoder_dtype(family: Family, settings: Settings) -> torch.dtype:
 
 def component_dtype(name: str, family: Family, settings: Settings) -> torch.dtype:
     """What a component is loaded in. A family with an fp32 VAE then casts that VAE's decoder."""
-    if name in family.fp32_encoders or (name == "vae" and family.fp32_vae):
+    if name in (*family.fp32_encoders, *SOUND_DECODERS) or (name == "vae" and family.fp32_vae):
         return torch.float32
     if name == "vae":
         return decoder_dtype(family, settings)

@@ -1,31 +1,30 @@
 """One video, checked and ready to make: its settings, and the files that they name."""
 
-import hashlib
 import json
 import secrets
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL.Image import Image
-
 from fastvideo_cli.attention.schedule import Schedule, count_dense_steps, tiling_for
 from fastvideo_cli.attention.strategy import Strategy, read_strategy
-from fastvideo_cli.jobs import images
-from fastvideo_cli.jobs.causal import Chunks, prompts_by_chunk
+from fastvideo_cli.inputs.in_memory import Files
+from fastvideo_cli.jobs.causal import Chunks
+from fastvideo_cli.jobs.footage import check_footage
+from fastvideo_cli.jobs.inputs import InputFiles, Inputs
 from fastvideo_cli.jobs.loras import AddedLora
+from fastvideo_cli.jobs.parts import Parts, Segments, prompts_by_part
 from fastvideo_cli.jobs.resolve import resolve, size_at_equal_area
 from fastvideo_cli.messages import InputError, flag, times, warn
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.outputs.formats import FORMATS, format_of
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.fingerprints import file_version
+from fastvideo_cli.weights.fingerprints import digest, file_version
 
-DIGEST_LENGTH = 32
-NOTICEABLE_CROP = 1.06  # a ratio of aspect ratios; more than rounding the size accounts for
+INPUT_SAMPLE_RATE = 48_000  # to which an input's sound is brought
 
 
 class Wanted(NamedTuple):
@@ -41,7 +40,7 @@ class Wanted(NamedTuple):
 class Job:
     settings: Settings
     strategy: Strategy | None
-    images: dict[str, Image]  # by the pipeline's argument names, at the video's size
+    inputs: Inputs
     fingerprints: dict[str, str]  # of the weights and the input files
     loras: tuple[AddedLora, ...] = ()  # beside those that were merged at loading
     id: int = 0  # which its events carry
@@ -53,20 +52,29 @@ class Job:
         identity = json.dumps([self.settings.identity(), self.fingerprints], sort_keys=True)
         return digest(identity.encode())
 
+    @property
+    def total_frames(self) -> int:
+        return max(0, self.inputs.extended_frames - 1) + self.settings.made_frames
+
+    def parts(self, family: Family) -> Parts:
+        """Most videos are a single segment."""
+        settings = self.settings
+        if settings.chunk_frames:
+            return Chunks.of(settings, family)
+        return Segments(settings.segments, settings.num_frames - 1, self.inputs.extended_frames)
+
     def steps(self, family: Family) -> int:
-        """Of all chunks together."""
-        chunks = Chunks.of(self.settings, family).count if self.settings.chunk_frames else 1
-        return chunks * self.settings.num_inference_steps
+        """Of all parts together."""
+        return self.parts(family).count * self.settings.denoising_steps
 
     def schedule(self, family: Family) -> Schedule:
-        tiling = tiling_for(self.settings, family.grid(self.settings))
-        return Schedule(
-            self.settings, self.strategy, tiling, self.settings.num_inference_steps, family.layers, family.heads
-        )
+        settings = self.settings
+        tiling = tiling_for(settings, family.grid(settings))
+        return Schedule(settings, self.strategy, tiling, settings.denoising_steps, family.layers, family.heads)
 
-
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH]
+    def sample_rate(self, family: Family) -> int | None:
+        """None for a silent video."""
+        return family.sample_rate or (INPUT_SAMPLE_RATE if self.inputs.has_sound else None)
 
 
 @lru_cache(maxsize=4)
@@ -82,6 +90,7 @@ def with_strategy(overrides: Overrides, family: Family) -> tuple[Overrides, Stra
     if not path or family.linear_attention:
         return overrides, None, {}
     strategy, fingerprint = _read_strategy(path, file_version(path))
+    strategy = strategy.with_copied_layers(family.layers, family.twin_layers)
     strategy.check_fits(path, family.layers, family.heads)
     if strategy.tiling:
         tile = strategy.tiling.tile_size
@@ -98,81 +107,38 @@ def draw_seed(seed: int) -> int:
     return seed
 
 
-def _image_sources(overrides: Overrides, family: Family) -> dict[str, str]:
-    """Each image's path or URL, by the pipeline's argument name."""
-    for name, need in (("image_path", family.image), ("last_image_path", family.last_image)):
-        if need == "required" and name not in overrides:
-            raise InputError(f"This {family.name} model makes a video from an image. Give it with {flag(name)}.")
-        if need == "never" and name in overrides:
-            raise InputError(
-                f"This {family.name} model would not use {flag(name)}. See `fastvideo presets` for those that do."
-            )
-    return {name: overrides[f"{name}_path"] for name in ("image", "last_image") if f"{name}_path" in overrides}
-
-
-def _fetch_images(sources: dict[str, str], given: Mapping[str, bytes], dry: bool) -> dict[str, bytes]:
-    """A dry run leaves out a URL that it cannot fetch."""
-    files = {}
-    for name, source in sources.items():
-        try:
-            files[name] = given[source] if source in given else images.fetch(source)
-        except InputError as error:
-            if not (dry and images.is_url(source)):
-                raise
-            warn(f"Not checked: the image, and a size that follows from it. {error}")
-    return files
-
-
 def prepare(
     overrides: Overrides,
     family: Family,
     weights: dict[str, str],
     dry: bool = False,
-    given_images: Mapping[str, bytes] | None = None,
+    in_memory: Files | None = None,
 ) -> Job:
-    """`weights` holds the fingerprints of what the model is loaded from. A `dry` job does without the network.
-
-    `given_images` are files in memory, by the names that `overrides` has in place of their paths.
-    """
+    """`weights` holds the fingerprints of what the model is loaded from. A `dry` job does without the network."""
     if not overrides.get("prompt", "").strip():
         raise InputError("There is no prompt. Say what the video shows with --prompt.")
     overrides, strategy, strategy_fingerprint = with_strategy(overrides, family)
     if "seed" in overrides:
         overrides = overrides | {"seed": draw_seed(overrides["seed"])}
 
-    sources = _image_sources(overrides, family)
-    image_files = _fetch_images(sources, given_images or {}, dry)
-    originals = {name: images.open_image(data, sources[name]) for name, data in image_files.items()}
-    aspect = _aspect(originals["image"]) if "image" in originals else None
-    settings = resolve(overrides, family, aspect)
-    if "last_image" in originals and settings.num_frames == 1:
-        raise InputError("--last-image-path needs more than one frame.")
-    if settings.prompt_at and prompts_by_chunk(settings, family)[0] != settings.prompt:
-        warn("--prompt-at 0 takes the place of --prompt.")
-    fitted = {name: images.fit(image, settings.height, settings.width) for name, image in originals.items()}
-    image_fingerprints = {name: digest(data) for name, data in image_files.items()}
-    job = Job(settings, strategy, fitted, fingerprints=weights | strategy_fingerprint | image_fingerprints)
-
-    for name, image in originals.items():
-        _warn_if_cropped(image, sources[name], settings)
-    _announce_corrections(settings, overrides, family, aspect)
+    files = InputFiles(overrides, family, in_memory or {}, dry)
+    settings = resolve(overrides, family, files.aspect)
+    _announce_corrections(settings, overrides, family, files.aspect)
     _warn_of_adjusted_size(settings, overrides, family)
+    settings, inputs = files.fit(settings, family)
+    check_footage(settings)
+    family.check(settings)  # again, since it may have fewer frames now
+    job = Job(settings, strategy, inputs, fingerprints=weights | strategy_fingerprint | files.fingerprints)
+
+    if settings.prompt_at and prompts_by_part(settings, job.parts(family))[0] != settings.prompt:
+        warn("The first --prompt-at takes the place of --prompt.")
     for advice in family.advice(settings):
         warn(advice)
     _warn_of_changed_inputs(job.fingerprints, recorded=overrides.get("recorded_inputs", {}))
     _warn_of_unused_guidance(settings, overrides)
     _warn_if_dense_after_all(job, family)
+    _warn_of_format_limits(job, family)
     return job
-
-
-def _aspect(image: Image) -> float:
-    return image.width / image.height
-
-
-def _warn_if_cropped(image: Image, source: str, settings: Settings) -> None:
-    mismatch = _aspect(image) * settings.height / settings.width
-    if max(mismatch, 1 / mismatch) > NOTICEABLE_CROP:
-        warn(f"{source} is cropped at its centre, to height {settings.height} and width {settings.width}.")
 
 
 def _announce_corrections(settings: Settings, overrides: Overrides, family: Family, aspect: float | None) -> None:
@@ -189,7 +155,7 @@ def _announce_corrections(settings: Settings, overrides: Overrides, family: Fami
 
 def _warn_of_adjusted_size(settings: Settings, overrides: Overrides, family: Family) -> None:
     side_rule = "that size" if family.fixed_size else f"a multiple of {family.size_multiple}"
-    frames_rule = str(family.frame_counts)
+    frames_rule = str(family.frame_counts(from_video=bool(settings.video_path)))
     if settings.chunk_frames:
         compression = family.compression[0]
         frames_rule = f"whole chunks, which make {compression * settings.chunk_frames}k − {compression - 1}"
@@ -218,7 +184,7 @@ def _warn_of_unused_guidance(settings: Settings, overrides: Overrides) -> None:
 
 def _warn_if_dense_after_all(job: Job, family: Family) -> None:
     settings = job.settings
-    steps = settings.num_inference_steps
+    steps = settings.denoising_steps
     if settings.attention != "dense" and count_dense_steps(settings.dense_steps, steps) >= steps:
         warn(f"--dense-steps covers all {steps} steps, so attention is dense throughout.")
     elif isinstance(settings.window, tuple):
@@ -228,3 +194,11 @@ def _warn_if_dense_after_all(job: Job, family: Family) -> None:
     elif settings.density and settings.density < 1 and job.schedule(family).selection(steps - 1) is None:
         tiles = job.schedule(family).tiling.tiles
         warn(f"--density keeps all {times(*tiles)} tiles, so attention is dense. Try a smaller --tile.")
+
+
+def _warn_of_format_limits(job: Job, family: Family) -> None:
+    name = format_of(job.settings)
+    if job.sample_rate(family) and not FORMATS[name].sound_codec:
+        warn(f"A .{name} file holds no sound, so that is left out.")
+    if job.settings.crf != Settings.model_fields["crf"].default and not FORMATS[name].quality:
+        warn(f"--crf has no effect on a .{name} file.")

@@ -14,6 +14,7 @@ from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.checkpoint import ENCODERS
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.models.wan import Wan
 from fastvideo_cli.parallel.devices import DTYPES, total_memory
@@ -77,9 +78,9 @@ class WeightCounts(NamedTuple):
 def _count_weights(family: Family, name: str) -> WeightCounts:
     """Building even an empty model takes a good part of a second, and every layout asks again."""
     config = family.configs[name]
-    if "_encoder" in name:
-        return WeightCounts(empty_encoder(config).num_parameters())
-    model = empty_model(config)
+    model = empty_encoder(config) if "architectures" in config else empty_model(config)
+    if name not in EXPERTS:
+        return WeightCounts(model.num_parameters())
     quantizable = 0
     for block in family.blocks(model):
         layers = [layer for name, layer in block.named_modules() if takes_fp8(name, layer)]
@@ -128,6 +129,7 @@ def _samples_per_step(family: Family, settings: Settings) -> int:
 def _activation_bytes(family: Family, settings: Settings) -> int:
     batch = max(map(len, family.branches_on_rank(settings)))
     rows = ROWS_PER_TOKEN_WITH_TIMESTEPS if family.timestep_per_token else ROWS_PER_TOKEN
+    rows += len(family.twin_layers)  # VACE holds all of its hints at once
     if settings.linear_precision != "exact" and not settings.compile:
         rows += ROWS_FOR_ROUNDING
     tokens = prod(family.grid(settings))
@@ -136,9 +138,9 @@ def _activation_bytes(family: Family, settings: Settings) -> int:
 
 def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     experts = [name for name in EXPERTS if name in family.configs]
-    encoders = [name for name in family.configs if "_encoder" in name]
+    encoders = [name for name in family.configs if name.startswith(ENCODERS)]
     shards = settings.sp_size if settings.shard_weights else 1
-    encoded_pixels = settings.height * settings.width if family.image == "required" else 0
+    encoded_pixels = settings.height * settings.width if family.image == "required" or family.takes_control else 0
     return Footprint(
         experts=tuple(_expert_bytes(name, family, settings, files) // shards for name in experts),
         encoders=sum(_encoder_bytes(name, family, settings) for name in encoders),

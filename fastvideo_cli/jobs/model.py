@@ -13,6 +13,7 @@ from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import Checkpoint
 from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.record import versions
 from fastvideo_cli.outputs.target import EXTRAS
 from fastvideo_cli.parallel.layout import Layout
@@ -24,7 +25,7 @@ from fastvideo_cli.weights.files import check_components, download
 from fastvideo_cli.weights.fingerprints import fingerprint_files, fingerprint_model
 from fastvideo_cli.weights.gates import has_gates
 from fastvideo_cli.weights.quantized import check_linear_precision
-from fastvideo_cli.weights.spec import FILE_SETTINGS, Files, expert_setting, file_sources, locate, read_weight_spec
+from fastvideo_cli.weights.spec import FILE_SETTINGS, REPLACING_SETTINGS, Files, file_sources, locate, read_weight_spec
 
 
 def _locate_files(settings: Settings, fetch: bool) -> Files:
@@ -82,8 +83,8 @@ class Model:
 
     @property
     def replaced(self) -> list[str]:
-        """The experts whose weights come from a single file, not from the checkpoint."""
-        return [expert for expert in EXPERTS if self.overrides.get(expert_setting("transformer_path", expert))]
+        """The components whose weights the user gives, in place of the checkpoint's."""
+        return [name for name, setting in REPLACING_SETTINGS.items() if self.overrides.get(setting)]
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -105,7 +106,7 @@ class Model:
             name: read_weight_spec(name, self.checkpoint, self.family, self.settings, self.files) for name in experts
         }
 
-    def job(self, overrides: Overrides, images: Mapping[str, bytes] | None = None) -> Job:
+    def job(self, overrides: Overrides, in_memory: Mapping[str, bytes] | None = None) -> Job:
         """One video: `overrides` merged over the settings that the model was opened with."""
         self._check_needs_no_reload(overrides)
         loras = video_loras(overrides, self.settings, self.family, self.dry)
@@ -113,8 +114,10 @@ class Model:
         per_video = {name: value for name, value in overrides.items() if name not in load_settings}
         # Merging can drop some of these, as `cfg_parallel` when guidance is turned off, so they are put back.
         fixed = {name: value for name, value in self.overrides.items() if name in load_settings}
+        if suffix_format(per_video.get("output_path", "")):  # which overrules the format of the other videos
+            per_video = {"output_format": None} | per_video
         merged = merge(self.overrides, per_video) | fixed | loras.settings
-        job = prepare(merged, self.family, self.fingerprints | loras.fingerprints, self.dry, images)
+        job = prepare(merged, self.family, self.fingerprints | loras.fingerprints, self.dry, in_memory)
         return replace(job, loras=tuple(loras.added))
 
     def _check_needs_no_reload(self, overrides: Overrides) -> None:
@@ -132,7 +135,7 @@ class Model:
         """
         shared: dict[str, object] = {}
         for name, value in self.overrides.items():
-            is_path = "_path" in name or name in (*EXTRAS, "prompt_txt", "jobs")
+            is_path = "_path" in name or name in (*EXTRAS, "extend", "prompt_txt", "jobs")
             if not is_path:
                 shared[flag(name)] = value
         for name, fingerprint in self.fingerprints.items():

@@ -3,6 +3,7 @@
 from math import sqrt
 
 from fastvideo_cli.jobs.causal import in_whole_chunks, with_causal_defaults
+from fastvideo_cli.jobs.footage import with_footage_defaults
 from fastvideo_cli.jobs.resolve_attention import resolve_attention
 from fastvideo_cli.messages import InputError, flag, notice, times
 from fastvideo_cli.models.family import Family
@@ -23,6 +24,11 @@ MODEL_SPECIFIC = (
     "embedded_cfg_scale",
     "decode_timestep",
     "decode_noise_scale",
+    "audio_guidance_scale",
+    "modality_scale",
+    "stg_scale",
+    "stg_block",
+    "guidance_rescale",
 )
 
 
@@ -57,7 +63,7 @@ def resolve_layout(overrides: Overrides, family: Family) -> Overrides:
         )
     shard_weights = overrides.get("shard_weights")
     # Weights are sharded within one CFG branch's ranks, so CFG parallelism would double each rank's share.
-    defaults = {"cfg_parallel": False} if shard_weights else {}
+    defaults = {"cfg_parallel": False} if shard_weights or not family.suits_cfg_parallel else {}
     layout = choose_layout(defaults | wanted, family.heads, guided)
     if shard_weights and layout.sp_size == 1:
         raise InputError("--shard-weights divides the weights among the ranks of --sp-size, and that is 1.")
@@ -130,6 +136,8 @@ def _resolve_sampling(overrides: Overrides, family: Family) -> Overrides:
     _check_model_specific(overrides, family)
     if overrides.get("scheduler") == "own":
         overrides = {name: value for name, value in overrides.items() if name != "scheduler"}
+    if overrides.get("guidance_scale", family.defaults["guidance_scale"]) <= 1:
+        overrides = {**family.unguided_defaults, **overrides}
     values = family.defaults | overrides
     _check_second_guidance(values)
     _check_scheduler(overrides, family)
@@ -215,7 +223,7 @@ def _resolve_size(overrides: Overrides, family: Family, aspect: float | None) ->
         frames = in_whole_chunks(requested_frames, chunk_frames, family)
         _check_limits(height, width, frames=in_whole_chunks(1, chunk_frames, family))
     else:
-        frames = family.frame_counts.nearest(requested_frames)
+        frames = family.frame_counts(from_video="video_path" in overrides).nearest(requested_frames)
         _check_limits(height, width, frames)
     return {"height": height, "width": width, "num_frames": frames}
 
@@ -245,6 +253,7 @@ def resolve(overrides: Overrides, family: Family, aspect: float | None = None) -
     _check_weights(overrides, family)
     overrides = family.corrected_defaults(overrides.get("dtype", "")) | overrides
     overrides = with_causal_defaults(overrides, family)
+    overrides = with_footage_defaults(overrides, family)
     values = resolve_attention(overrides, family)
     values = _resolve_sampling(values, family)
     values |= _resolve_size(overrides, family, aspect)

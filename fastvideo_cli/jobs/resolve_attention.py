@@ -84,6 +84,8 @@ def resolve_attention(overrides: Overrides, family: Family) -> Overrides:
     overrides = _resolve_kv_exchange(overrides)
     if overrides.get("cache_threshold") and family.layers < 2:
         raise InputError("--cache-threshold skips the blocks after the first, and this model has only one.")
+    if overrides.get("cache_threshold") and family.takes_control:
+        raise InputError(f"--cache-threshold cannot skip blocks of {family.name}, which adds its hints between them.")
     if family.linear_attention:
         _check_linear_attention(overrides, family)
     overrides = _resolve_attention_precision(overrides)

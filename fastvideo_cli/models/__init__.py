@@ -7,19 +7,23 @@ from fastvideo_cli.models.family import Configs, Family
 from fastvideo_cli.models.fastwan import FastWan
 from fastvideo_cli.models.hunyuan import HunyuanVideo, HunyuanVideo15
 from fastvideo_cli.models.ltx import LTXCondition, LTXVideo
+from fastvideo_cli.models.ltx2 import LTX2
 from fastvideo_cli.models.sana import SanaVideo
 from fastvideo_cli.models.stepvideo.family import StepVideo
+from fastvideo_cli.models.vace import WanVACE
 from fastvideo_cli.models.wan import Wan
 
 FAMILIES: tuple[type[Family], ...] = (
     Wan,
     FastWan,
     CausalWan,
+    WanVACE,
     CogVideoX,
     HunyuanVideo,
     HunyuanVideo15,
     LTXVideo,
     LTXCondition,
+    LTX2,
     SanaVideo,
     StepVideo,
 )

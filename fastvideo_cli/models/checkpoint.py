@@ -18,7 +18,14 @@ from fastvideo_cli.settings.documents import MAX_CONFIG_BYTES, parse_json, read_
 from fastvideo_cli.settings.sources import CONFIGS, known_models
 
 CONFIG_FILES = {"scheduler": "scheduler_config.json", "guider": "guider_config.json"}
-WEIGHTED = ("transformer", "vae", "text_encoder", "image_encoder")  # and the same with a number
+# Components by the beginnings of their names, which may go on with a number.
+TEXT_ENCODERS = ("text_encoder", "connectors")
+ENCODERS = (*TEXT_ENCODERS, "image_encoder")
+SOUND_DECODERS = ("audio_vae", "vocoder")
+WEIGHTED = ("transformer", "vae", *ENCODERS, *SOUND_DECODERS)
+# LTX-2's, which rewrite the prompt, choose the length or belong to its other pipelines.
+UNUSED = ("processor", "prompt_enhancer", "duration_head", "diffusion_decoder", "latent_upsampler", "transformer_full")
+LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
 LAYOUT_HINT = "It must be in diffusers' layout, with a model_index.json; on the Hub, such ids often end in -Diffusers."
 
 
@@ -40,7 +47,7 @@ def components_of(index: Mapping[str, Any]) -> Mapping[str, Component]:
         return stepvideo.COMPONENTS
     components = {}
     for name, entry in index.items():
-        if isinstance(entry, list | tuple) and len(entry) == 2 and entry[0]:
+        if isinstance(entry, list | tuple) and len(entry) == 2 and entry[0] and name not in UNUSED:
             config_file = "config.json" if name.startswith(WEIGHTED) else CONFIG_FILES.get(name)
             components[name] = Component(entry[0], entry[1], name, config_file)
     return components

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.models.family import CONDITIONAL, UNCONDITIONAL, Configs, Family, Shapes
+from fastvideo_cli.models.family import CONDITIONAL, UNCONDITIONAL, Configs, Family, FrameCounts, Pictures, Shapes
 from fastvideo_cli.models.processors import JointProcessor, SelfAttention
 from fastvideo_cli.models.sharding import TokenInput
 from fastvideo_cli.settings.schema import Settings
@@ -26,6 +26,7 @@ class CogVideoX(Family):
     joint_attention = True
     guided_branches = ((UNCONDITIONAL, CONDITIONAL),)
     schedulers = ("dpm",)
+    skips_steps_itself = True
     decode_tile = 768
 
     def __init__(self, configs: Configs) -> None:
@@ -55,6 +56,14 @@ class CogVideoX(Family):
         if config["in_channels"] > self.vae["latent_channels"]:
             self.image = "required"
             self.keeps_short_side = self.is_version_1_5
+        self.takes_video = self.image == "never"
+
+    def frame_counts(self, from_video: bool = False) -> FrameCounts:
+        """The pipeline for a video does not pad its latent frames to whole patches."""
+        if not from_video:
+            return super().frame_counts()
+        frames_per_patch = self.compression[0] * self.patch[0]
+        return FrameCounts(step=frames_per_patch, extra=frames_per_patch - self.compression[0] + 1)
 
     def check(self, settings: Settings) -> None:
         length = self.config["max_text_seq_length"]
@@ -88,11 +97,23 @@ class CogVideoX(Family):
             )
         return None
 
+    def pipeline(self, inputs: Collection[str]) -> str:
+        return "CogVideoXVideoToVideoPipeline" if "video" in inputs else super().pipeline(inputs)
+
     def embeddings(self, length: int) -> Shapes:
         return {"prompt_embeds": (length, self.config.get("text_embed_dim", 4096))}
 
     def arguments(self, pipe: CogVideoXPipeline, settings: Settings) -> dict[str, object]:
         return super().arguments(pipe, settings) | {"use_dynamic_cfg": settings.guidance_schedule == "dynamic"}
+
+    def with_inputs(
+        self, arguments: dict[str, Any], inputs: Pictures, pipe: CogVideoXPipeline, settings: Settings
+    ) -> dict[str, Any]:
+        arguments = super().with_inputs(arguments, inputs, pipe, settings)
+        if "video" in inputs:
+            del arguments["num_frames"]
+            arguments["strength"] = settings.strength
+        return arguments
 
     def grid_of_call(self, call: Mapping[str, Any]) -> Triple:
         channels_first = call["hidden_states"].transpose(1, 2)

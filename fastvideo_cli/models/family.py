@@ -6,7 +6,7 @@ docs/adding-a-model.md goes through them in the order of the work.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from math import ceil
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
@@ -31,6 +31,8 @@ BRANCH_OF_CFG_RANK = (CONDITIONAL, UNCONDITIONAL)
 
 Configs = Mapping[str, Mapping[str, Any]]  # model_index.json, and each component's config under its name
 Need = Literal["never", "optional", "required"]
+# A video's inputs, by their settings without `_path`: an image, or a list of frames or of reference images.
+Pictures = Mapping[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 Branches = tuple[tuple[str, ...], ...]  # for each call of the transformer in a step, the branch of each sample
 
@@ -45,6 +47,10 @@ class FrameCounts(NamedTuple):
         steps = int((frames - self.extra) / self.step + 0.5)
         return steps * self.step + self.extra or self.step
 
+    def at_most(self, frames: int) -> int:
+        """Below 1 if there is none."""
+        return (frames - self.extra) // self.step * self.step + self.extra
+
     def __str__(self) -> str:
         return f"{self.step}k + {self.extra}" if self.extra else f"a multiple of {self.step}"
 
@@ -58,13 +64,20 @@ class Family(ABC):
         tuple[str, ...]
     ] = ()  # classes that a checkpoint may name in their place, which diffusers lacks
     trained_settings: ClassVar[Overrides] = {}  # the sampling that such a checkpoint needs, unless it is overruled
-    # The transformer's lists of blocks in the order that they run, each with the config key of its length.
+    # The transformer's lists of blocks, each with the config key of its length.
     block_lists: ClassVar[Mapping[str, str]] = {"transformer_blocks": "num_layers"}
     self_attention: ClassVar[str] = "attn1"  # a block's name for it
     cross_attention: ClassVar[str | None] = "attn2"
     joint_attention: ClassVar[bool] = False  # text takes part in self-attention, and a block returns (video, text)
     linear_attention: ClassVar[bool] = False
     takes_vsa: ClassVar[bool] = False  # its processor hands on a block's gate
+    takes_control: ClassVar[bool] = False  # a control video, a mask and reference images
+    # With an input video, the pipeline leaves out the first steps itself. Otherwise its scheduler is cut short.
+    skips_steps_itself: ClassVar[bool] = False
+    streams: ClassVar[int] = 1  # that a block and the transformer return: the video, and then any sound
+    # Whether to choose it unasked. It divides only the conditional and unconditional branches.
+    suits_cfg_parallel: ClassVar[bool] = True
+    unguided_defaults: ClassVar[Overrides] = {}  # in place of some `defaults`, where guidance is off
     guided_branches: ClassVar[Branches] = ((CONDITIONAL,), (UNCONDITIONAL,))
     schedulers: ClassVar[tuple[str, ...]] = ("unipc", "euler", "dmd")  # what may replace the checkpoint's own
     fp32_vae: ClassVar[bool] = False  # it is loaded so, whatever --dtype says
@@ -76,6 +89,9 @@ class Family(ABC):
     defaults: dict[str, Any]  # the stock pipeline's, by our names. A model-specific setting applies if it is here
     image: Need = "never"
     last_image: Need = "never"
+    takes_video: bool = False  # to restyle
+    sample_rate: int | None = None  # of the sound, if it makes any
+    twin_layers: Sequence[int] = ()  # for each block of a later list, the layer whose windows would suit it
     image_embedding_shape: tuple[int, int] | None = None  # of one image, where the model has an image encoder
     timestep_per_token: bool = False
     fixed_size: tuple[int, int] | None = None
@@ -88,7 +104,8 @@ class Family(ABC):
         self.config = configs["transformer"]
         self.vae = configs["vae"]
         self.scheduler = configs["scheduler"]
-        self.block_counts: list[int] = [self.config[key] for key in self.block_lists.values()]
+        lengths = (self.config[key] for key in self.block_lists.values())
+        self.block_counts: list[int] = [length if isinstance(length, int) else len(length) for length in lengths]
         self.layers = sum(self.block_counts)
         self.heads: int = self.config["num_attention_heads"]
         self.head_dim: int = self.config["attention_head_dim"]
@@ -111,8 +128,7 @@ class Family(ABC):
     def size_multiple(self) -> int:
         return self.compression[1] * self.patch[1]
 
-    @property
-    def frame_counts(self) -> FrameCounts:
+    def frame_counts(self, from_video: bool = False) -> FrameCounts:
         return FrameCounts(step=self.compression[0], extra=1)
 
     def check(self, settings: Settings) -> None:  # noqa: B027
@@ -137,6 +153,10 @@ class Family(ABC):
 
     # The pipeline
 
+    def pipeline(self, inputs: Collection[str]) -> str:
+        """The class for a video with these inputs."""
+        return self.pipelines[-1] if "image" in inputs else self.pipelines[0]
+
     @abstractmethod
     def embeddings(self, length: int) -> Shapes:
         """What `encode` returns first, by the pipeline's names, with one sample's shapes."""
@@ -147,8 +167,14 @@ class Family(ABC):
         return pipe.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=length, device=device)
 
     def arguments(self, pipe: DiffusionPipeline, settings: Settings) -> dict[str, object]:
-        """The pipeline's arguments, but for embeddings and images. It may set the pipeline up too."""
+        """The pipeline's arguments, but for embeddings and inputs. It may set the pipeline up too."""
         return settings.model_dump(include={"height", "width", "num_frames", "num_inference_steps", "guidance_scale"})
+
+    def with_inputs(
+        self, arguments: dict[str, Any], inputs: Pictures, pipe: DiffusionPipeline, settings: Settings
+    ) -> dict[str, Any]:
+        """`arguments` are all the others, with the generator. The pipeline has its scheduler by now."""
+        return {**arguments, **inputs}
 
     def noise_levels(self, settings: Settings) -> list[float]:
         """The sigmas of `--timesteps`."""
@@ -160,9 +186,10 @@ class Family(ABC):
 
     def branches_on_rank(self, settings: Settings, cfg_rank: int = 0) -> Branches:
         """Those that one rank computes."""
+        branches = self.branches(settings)
         if settings.guided and settings.cfg_parallel:
-            return ((BRANCH_OF_CFG_RANK[cfg_rank],),)
-        return self.branches(settings)
+            return (BRANCH_OF_CFG_RANK[cfg_rank],), *branches[len(self.guided_branches) :]
+        return branches
 
     # The transformer
 
@@ -177,6 +204,10 @@ class Family(ABC):
     @abstractmethod
     def processor(self, attention: SelfAttention) -> object:
         """The attention processor that makes q, k and v and hands them to `attention`."""
+
+    def processors(self, attention: SelfAttention) -> dict[str, object]:
+        """For each of a block's attentions that reads all video tokens, by its name."""
+        return {self.self_attention: self.processor(attention)}
 
     @abstractmethod
     def token_inputs(self, transformer: ModelMixin) -> list[TokenInput]:
@@ -200,8 +231,9 @@ class Family(ABC):
             return {}
         return {f"{self.cross_attention}.to_k": text, f"{self.cross_attention}.to_v": text}
 
-    def video_tokens(self, block_output: Tensor | tuple[Tensor, ...]) -> Tensor:
-        return block_output if isinstance(block_output, Tensor) else block_output[0]
+    def residual_streams(self, block_output: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Those that reach the transformer's output, which text does not."""
+        return (block_output,) if isinstance(block_output, Tensor) else block_output[: self.streams]
 
     # The VAE
 
@@ -214,6 +246,14 @@ class Family(ABC):
     def vae_input(self, vae: ModelMixin, latents: Tensor, settings: Settings, generator: torch.Generator) -> Tensor:
         """What the VAE decodes, `[1, C, T, H, W]`, from what the pipeline returns. `generator` drew its noise."""
         return latents.to(vae.dtype) / vae.config.scaling_factor
+
+    def estimated_latents(self, vae: ModelMixin, estimate: Tensor, settings: Settings) -> Tensor:
+        """From latents as the scheduler sees them to latents as the pipeline returns them."""
+        return estimate
+
+    def decode_sound(self, components: Mapping[str, Any], latents: Tensor) -> Tensor:
+        """`[2, samples]`, for a family with a `sample_rate`."""
+        raise NotImplementedError
 
     def decode(self, vae: ModelMixin, latents: Tensor, settings: Settings) -> Tensor:
         return vae.decode(latents, return_dict=False)[0]

@@ -11,7 +11,8 @@ from einops import rearrange
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.family import CONDITIONAL, UNCONDITIONAL, Configs, Family, Shapes
+from fastvideo_cli.models.encoding import encode_video
+from fastvideo_cli.models.family import CONDITIONAL, UNCONDITIONAL, Configs, Family, Pictures, Shapes
 from fastvideo_cli.models.processors import Rope, SelfAttention, apply_rope, project, split_heads
 from fastvideo_cli.models.sharding import OUTPUT, TokenInput
 from fastvideo_cli.parallel.devices import DTYPES
@@ -100,13 +101,17 @@ class LTXVideo(Family):
         pattern = "b (t h w) (c pt ph pw) -> b c (t pt) (h ph) (w pw)"
         return rearrange(latents, pattern, h=height, w=width, pt=patch_t, ph=patch_h, pw=patch_w)
 
+    def latent_statistics(self, vae: AutoencoderKLLTXVideo, like: Tensor) -> tuple[Tensor, Tensor]:
+        return vae.latents_mean.view(-1, 1, 1, 1).to(like), vae.latents_std.view(-1, 1, 1, 1).to(like)
+
+    def denormalise(self, vae: AutoencoderKLLTXVideo, latents: Tensor) -> Tensor:
+        mean, std = self.latent_statistics(vae, like=latents)
+        return latents * std / vae.config.scaling_factor + mean
+
     def vae_input(
         self, vae: AutoencoderKLLTXVideo, latents: Tensor, settings: Settings, generator: torch.Generator
     ) -> Tensor:
-        latents = self.unpack(latents, settings)
-        mean = vae.latents_mean.view(-1, 1, 1, 1).to(latents)
-        std = vae.latents_std.view(-1, 1, 1, 1).to(latents)
-        latents = (latents * std / vae.config.scaling_factor + mean).to(vae.dtype)
+        latents = self.denormalise(vae, self.unpack(latents, settings)).to(vae.dtype)
         if not settings.decode_noise_scale:
             return latents
         # As in the stock pipeline, this noise follows the denoising's, from the same generator.
@@ -124,6 +129,8 @@ class LTXCondition(LTXVideo):
     name = "LTX-Video 0.9.7"
     pipelines = ("LTXConditionPipeline",)
     schedulers = ("euler", "dmd")  # it steps with a timestep per token
+    skips_steps_itself = True
+    takes_video = True
 
     def __init__(self, configs: Configs) -> None:
         super().__init__(configs)
@@ -131,6 +138,16 @@ class LTXCondition(LTXVideo):
 
     def corrected_defaults(self, dtype: str) -> dict[str, str | float]:
         return {}  # the first release refused this model
+
+    def with_inputs(
+        self, arguments: dict[str, Any], inputs: Pictures, pipe: LTXPipeline, settings: Settings
+    ) -> dict[str, Any]:
+        if "video" not in inputs:
+            return super().with_inputs(arguments, inputs, pipe, settings)
+        latents = encode_video(pipe, inputs["video"])
+        mean, std = self.latent_statistics(pipe.vae, like=latents)
+        normalised = (latents - mean) * pipe.vae.config.scaling_factor / std
+        return arguments | {"latents": normalised, "denoise_strength": settings.strength}
 
     def grid_of_call(self, call: Mapping[str, Any]) -> Triple:
         coordinates = call["video_coords"][0]

@@ -24,6 +24,9 @@ class SelfAttention(Protocol):
     def sum_state(self, state: Tensor) -> Tensor:
         """For linear attention: the sum of all ranks' states."""
 
+    def over_video(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """For queries that every rank has, such as sound: dense attention over all ranks' video tokens."""
+
 
 def project(attn: Attention, x: Tensor) -> tuple[Tensor, ...]:
     """q, k and v, each `[B, S, heads * D]`, whether or not their layers are fused."""

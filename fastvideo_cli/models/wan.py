@@ -1,15 +1,17 @@
-"""Wan 2.1 and 2.2: text or image to video, one expert or two."""
+"""Wan 2.1 and 2.2: text, an image or a video to video, with one expert or two."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.family import Configs, Shapes
+from fastvideo_cli.models.encoding import encode_video
+from fastvideo_cli.models.family import Configs, Pictures, Shapes
 from fastvideo_cli.models.processors import GATE, Rope, SelfAttention, apply_rope, project, split_heads
 from fastvideo_cli.models.sharding import OUTPUT, TokenInput
 from fastvideo_cli.models.wan_vae import FamilyWithWanVAE
@@ -37,7 +39,7 @@ class WanProcessor:
 
 class Wan(FamilyWithWanVAE):
     name = "Wan"
-    pipelines = ("WanPipeline", "WanImageToVideoPipeline")
+    pipelines: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
     block_lists: ClassVar[Mapping[str, str]] = {"blocks": "num_layers"}
     takes_vsa = True
 
@@ -62,6 +64,7 @@ class Wan(FamilyWithWanVAE):
             self.defaults["fps"] = 24
         elif self.config["in_channels"] > self.vae["z_dim"]:
             self._require_images()
+        self.takes_video = self.image != "required"
 
     def _require_images(self) -> None:
         """A model with an image encoder reads exactly as many images as it was trained on."""
@@ -83,8 +86,23 @@ class Wan(FamilyWithWanVAE):
         return {"prompt_embeds": (length, self.config.get("text_dim", 4096))}
 
     def arguments(self, pipe: WanPipeline, settings: Settings) -> dict[str, object]:
-        pipe.register_to_config(boundary_ratio=settings.boundary_ratio, expand_timesteps=self.timestep_per_token)
+        pipe.register_to_config(boundary_ratio=settings.boundary_ratio)
+        if self.timestep_per_token:
+            pipe.register_to_config(expand_timesteps=True)
         return super().arguments(pipe, settings) | {"guidance_scale_2": settings.guidance_scale_2}
+
+    def with_inputs(
+        self, arguments: dict[str, Any], inputs: Pictures, pipe: WanPipeline, settings: Settings
+    ) -> dict[str, Any]:
+        """diffusers' pipeline for a video has no second expert, and fails on TI2V's VAE. This gives its result."""
+        if "video" not in inputs:
+            return super().with_inputs(arguments, inputs, pipe, settings)
+        latents = encode_video(pipe, inputs["video"])
+        mean, std = self.latent_statistics(pipe.vae, like=latents)
+        noise = torch.randn(latents.shape, generator=arguments["generator"], device="cpu").to(latents.device)
+        pipe.scheduler.set_timesteps(settings.denoising_steps, device=latents.device)
+        noisy = torch.lerp((latents - mean) / std, noise, float(pipe.scheduler.sigmas[0]))
+        return arguments | {"latents": noisy, "num_inference_steps": settings.denoising_steps}
 
     def processor(self, attention: SelfAttention) -> object:
         return WanProcessor(attention)

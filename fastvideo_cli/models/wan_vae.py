@@ -55,9 +55,14 @@ class FamilyWithWanVAE(Family):
         self, vae: AutoencoderKLWan, latents: Tensor, settings: Settings, generator: torch.Generator
     ) -> Tensor:
         latents = latents.to(vae.dtype)
-        mean = torch.tensor(vae.config.latents_mean).to(latents).view(-1, 1, 1, 1)
-        std = torch.tensor(vae.config.latents_std).to(latents).view(-1, 1, 1, 1)
+        mean, std = self.latent_statistics(vae, like=latents)
         return latents * std + mean
+
+    def latent_statistics(self, vae: AutoencoderKLWan, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Each channel's mean and standard deviation."""
+        mean = torch.tensor(vae.config.latents_mean).to(like).view(-1, 1, 1, 1)
+        std = torch.tensor(vae.config.latents_std).to(like).view(-1, 1, 1, 1)
+        return mean, std
 
     def decoder(
         self, vae: AutoencoderKLWan, latents: Tensor, settings: Settings, ranks: int, free_memory: int

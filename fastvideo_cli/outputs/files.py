@@ -7,9 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors.torch import save
-from torch import Tensor
-
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.names import LONGEST_NAME
 
@@ -18,7 +15,7 @@ def check_writable(path: Path) -> None:
     """Creates no folder: it tries the nearest one that exists."""
     try:
         longest_name = max(len(os.fsencode(name)) for name in path.parts)
-        if longest_name > LONGEST_NAME + 1:  # .json is a byte longer than .mp4
+        if longest_name > LONGEST_NAME + 1:  # an mp4's record has a name that is a byte longer
             raise InputError(f"Cannot write {path}: the name is too long.")
         if path.exists() and not path.is_file():
             raise InputError(f"Cannot write {path}: it is not a file.")
@@ -43,18 +40,17 @@ def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     partial = (scratch or path.parent) / f".{secrets.token_hex(8)}.part"
     try:
         yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        land(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def land(partial: Path, path: Path) -> None:
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def write_bytes(path: str | Path, data: bytes) -> None:
     with atomic(Path(path)) as partial:
         partial.write_bytes(data)
-
-
-def save_latents(path: str, latents: Tensor, key: str) -> None:
-    data = save({"latents": latents.cpu().contiguous()}, metadata={"key": key})
-    write_bytes(path, data)

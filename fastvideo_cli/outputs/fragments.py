@@ -1,19 +1,27 @@
 """A fragmented mp4, which plays while it is being written."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import av
 from torch import Tensor
 
+from fastvideo_cli.outputs.formats import FORMATS, INDEX_FIRST, format_of
+from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.target import workspace
-from fastvideo_cli.outputs.video import INDEX_FIRST, add_h264_stream, encode
+from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.settings.schema import Settings
 
 # Each frame is written out as a fragment once the next one comes. An index of them all would grow with the video.
 FRAGMENTS = {"movflags": "frag_every_frame+empty_moov+default_base_moof+skip_trailer", "flush_packets": "1"}
-NO_LOOKAHEAD = "zerolatency"  # by default, x264 holds 40 frames back
+NO_LOOKAHEAD = {"tune": "zerolatency"}  # by default, x264 holds 40 frames back
+MP4 = FORMATS["mp4"]
+FRAGMENTED = MP4._replace(codec_options={**MP4.codec_options, **NO_LOOKAHEAD}, container_options=FRAGMENTS)
+
+
+def is_fragmented(settings: Settings) -> bool:
+    """Whether the video's file can be played while it grows."""
+    return bool(settings.chunk_frames) and format_of(settings) == "mp4"
 
 
 def fragments_path(video: Path) -> Path:
@@ -25,29 +33,23 @@ class FragmentWriter:
     """Encodes some frames while the next are made, and never falls further behind."""
 
     def __init__(self, url: str, settings: Settings) -> None:
-        """`url` is FFmpeg's: a path, or `pipe:` and a file descriptor."""
-        self._container = av.open(url, "w", format="mp4", options=FRAGMENTS)
-        size = settings.height, settings.width
-        self._stream = add_h264_stream(self._container, *size, settings.fps, settings.crf, tune=NO_LOOKAHEAD)
-        self._container.start_encoding()
+        self._writer = VideoWriter(url, "mp4", settings.fps, settings.crf, FRAGMENTED)
         self._thread = ThreadPoolExecutor(1, "fragments")
         self._pending: Future[None] | None = None
 
-    def write(self, frames: Tensor) -> None:
-        """`[T, H, W, 3]` uint8 on the CPU. An error in writing them is raised by the next call."""
+    def write(self, frames: Tensor, sound: Sound | None = None) -> None:
+        """An error in writing them is raised by the next call."""
         self._wait()
-        self._pending = self._thread.submit(encode, self._stream, frames)
+        self._pending = self._thread.submit(self._writer.write, frames, sound)
 
     def finish(self) -> None:
         self._wait()
-        self._container.mux(self._stream.encode())  # flushes the encoder
-        self._container.close()
+        self._writer.finish()
 
     def close(self) -> None:
         """Finished or not. What was written still plays."""
         self._thread.shutdown()
-        with suppress(av.FFmpegError):  # there is an earlier error to report
-            self._container.close()
+        self._writer.close()
 
     def _wait(self) -> None:
         if self._pending:

@@ -4,6 +4,7 @@ import json
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ JOURNAL_VERSION = "1"
 
 @dataclass(frozen=True)
 class Entry:
-    predictions: list[Tensor]  # one per call of the transformer
+    predictions: list[Tensor]  # of each call of the transformer: the video's, and then any sound's
     windows: dict[int, Windows]  # by layer, if `--window auto` chose in this step
 
 
@@ -27,7 +28,8 @@ def _checksum(predictions: list[Tensor], about: str) -> str:
     total = zlib.crc32(about.encode())
     for x in predictions:
         total = zlib.crc32(f"{x.dtype}{list(x.shape)}".encode(), total)
-        total = zlib.crc32(x.view(torch.uint8).numpy().data, total)
+        if x.numel():
+            total = zlib.crc32(x.view(torch.uint8).numpy().data, total)
     return str(total)
 
 
@@ -40,6 +42,13 @@ class Journal:
 
     def file(self, step: int) -> Path:
         return self.folder / f"{self.key}-{step}.safetensors"
+
+    def length(self) -> int:
+        return next(step for step in count() if self.read(step) is None)
+
+    def clear(self) -> None:
+        for path in self.folder.glob(f"{self.key}-*.safetensors"):
+            path.unlink()
 
     def write(self, step: int, entry: Entry) -> None:
         predictions = [x.cpu() for x in entry.predictions]
@@ -61,6 +70,20 @@ class Journal:
             return None
         windows = json.loads(metadata["windows"])
         return Entry(predictions, {int(layer): tuple(map(tuple, row)) for layer, row in windows.items()})
+
+
+def journal_of_segment(folder: Path, key: str, segment: int) -> Journal:
+    return Journal(folder, f"{key}.{segment}" if segment else key)
+
+
+def finished_segments(folder: Path, key: str) -> Journal:
+    """Each entry is a whole segment, in place of its steps."""
+    return Journal(folder, f"{key}.segments")
+
+
+def journalled_steps(folder: Path, key: str, steps_per_segment: int) -> int:
+    finished = finished_segments(folder, key).length()
+    return finished * steps_per_segment + journal_of_segment(folder, key, finished).length()
 
 
 class BackgroundWriter:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import count
 
+from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.settings.schema import Settings
 
 LONGEST_NAME = 250  # bytes; most file systems allow 255, and the record's suffix is longer than the video's
@@ -24,9 +25,10 @@ def automatic_names(settings: Settings) -> Iterator[str]:
     slug = "-".join(words)[:MAX_SLUG_LENGTH].strip("-")
     # The hash keeps prompts apart that differ only in case, in punctuation or past the cut.
     stem = f"{slug or 'video'}-{_short_hash(prompt)}-{settings.seed}"
-    yield f"{stem}.mp4"
+    suffix = settings.output_format or "mp4"
+    yield f"{stem}.{suffix}"
     for number in count(2):
-        yield f"{stem}-{number}.mp4"
+        yield f"{stem}-{number}.{suffix}"
 
 
 def _safe_prompt(prompt: str, max_bytes: int) -> str:
@@ -39,9 +41,9 @@ def _safe_prompt(prompt: str, max_bytes: int) -> str:
     return safe.encode()[:kept_bytes].decode(errors="ignore") + suffix
 
 
-def templated_name(template: str, prompt: str, seed: int, index: int) -> str:
-    if not template.lower().endswith(".mp4"):
-        template += ".mp4"
+def templated_name(template: str, prompt: str, seed: int, index: int, output_format: str = "mp4") -> str:
+    if not suffix_format(template):
+        template += f".{output_format}"
     without_prompt = template.format(prompt="", seed=seed, index=index)
     _, _, file_name = without_prompt.rpartition("/")
     free_bytes = LONGEST_NAME - len(file_name.encode())

@@ -14,7 +14,8 @@ TERMINAL_CONTROLS = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # thos
 
 
 def record_path(video: Path) -> Path:
-    return video.with_suffix(".json")
+    """x.json for x.mp4, and x.webm.json for x.webm."""
+    return video.with_suffix(".json") if video.suffix.lower() == ".mp4" else video.with_name(f"{video.name}.json")
 
 
 def read_record(video: Path) -> Record:

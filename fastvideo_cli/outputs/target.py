@@ -13,15 +13,17 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from fastvideo_cli.messages import Cancelled, InputError, RunError, flag
+from fastvideo_cli.outputs import frames
 from fastvideo_cli.outputs.files import check_writable
+from fastvideo_cli.outputs.formats import FORMATS, suffix_format
 from fastvideo_cli.outputs.names import automatic_names
 from fastvideo_cli.outputs.record import read_record, record_path
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.values import STANDARD_STREAM
 
-OTHER_FORMATS = (".gif", ".webm", ".mov", ".mkv", ".avi", ".webp", ".png", ".jpg", ".jpeg", ".json")
+OTHER_FORMATS = (".mkv", ".avi", ".m4v", ".png", ".jpg", ".jpeg", ".json")
 GAPS = 3  # numbered names that may have been deleted before ours
-EXTRAS = ("save_latents", "save_strategy", "trace")  # the other files that a run may write
+EXTRAS = ("save_latents", "save_frames", "save_strategy", "trace")  # the other files that a run may write
 
 
 class Target(NamedTuple):
@@ -31,7 +33,7 @@ class Target(NamedTuple):
 
 def workspace(video: Path) -> Path:
     """Holds the lock, the journal and the unfinished files of the run that is making `video`."""
-    name_hash = hashlib.sha256(os.fsencode(video.stem.casefold())).hexdigest()
+    name_hash = hashlib.sha256(os.fsencode(record_path(video).stem.casefold())).hexdigest()
     return video.with_name(f".{name_hash[:16]}.journal")
 
 
@@ -46,8 +48,9 @@ def named_file(output_path: str) -> Path | None:
     if output_path.endswith(os.sep) or os.path.isdir(path):
         return None
     if path.suffix.lower() in OTHER_FORMATS:
-        raise InputError(f"--output-path {path}: the video is an mp4. End the name in .mp4, or in / for a folder.")
-    return path if path.suffix.lower() == ".mp4" else None
+        suffixes = ", ".join(f".{name}" for name in FORMATS)
+        raise InputError(f"--output-path {path}: end a video's name in one of {suffixes}, or a folder's in /.")
+    return path if suffix_format(path) else None
 
 
 def _holds(video: Path, key: str) -> bool:
@@ -78,10 +81,12 @@ def _choose_in_folder(settings: Settings, key: str) -> Path:
 
 
 def _made_by(path: Path, setting: str, key: str) -> bool:
+    if setting == "save_frames":
+        return frames.key_of(path) == key
     try:
         metadata = safe_open(path, "pt").metadata() if setting == "save_latents" else json.loads(path.read_bytes())
         return metadata["key"] == key
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError):
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError):
         return False
 
 
@@ -97,8 +102,9 @@ def _check_named(video: Path, settings: Settings, key: str) -> None:
 
 
 def extra_files(settings: Settings) -> dict[str, Path]:
-    """By the setting that names each."""
-    return {name: Path(getattr(settings, name)) for name in EXTRAS if getattr(settings, name)}
+    """By the setting that names each. The first frame stands for a folder of them."""
+    paths = {name: Path(getattr(settings, name)) for name in EXTRAS if getattr(settings, name)}
+    return {name: path / frames.FIRST if name == "save_frames" else path for name, path in paths.items()}
 
 
 def check_extras(settings: Settings, key: str, taken: set[Path]) -> None:
@@ -107,8 +113,9 @@ def check_extras(settings: Settings, key: str, taken: set[Path]) -> None:
         check_writable(path)
         if path in taken:
             raise InputError(f"{flag(name)} {path} would replace another of this run's files. Choose another name.")
-        if path.exists() and not settings.overwrite and not _made_by(path, name, key):
-            raise InputError(f"{path} exists, from another run. Choose another {flag(name)}, or pass --overwrite.")
+        for file in frames.saved_frames(path.parent) if name == "save_frames" else [path]:
+            if file.exists() and not settings.overwrite and not _made_by(file, name, key):
+                raise InputError(f"{file} exists, from another run. Choose another {flag(name)}, or pass --overwrite.")
         taken.add(path)
 
 

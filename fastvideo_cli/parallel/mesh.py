@@ -53,6 +53,12 @@ class Group:
             raise outcome
         return tree_map_only(torch.Tensor, lambda x: x.to(device), outcome)
 
+    def run_for_rank0(self, work: Callable[[], T]) -> T | None:
+        """Likewise, but the result stays on the first rank. The others get None, or the error."""
+        results: list[T] = []
+        self.run_on_rank0(lambda: results.append(work()))
+        return results[0] if results else None
+
     def _broadcast_object(self, value: T) -> T:
         """The first rank's value."""
         values = [value]

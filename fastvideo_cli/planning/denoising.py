@@ -27,7 +27,7 @@ from fastvideo_cli.parallel.mesh import Group, Mesh, build_mesh
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
-from fastvideo_cli.planning.weightless import blank_sampler, made_up_weights, weightless_pipeline
+from fastvideo_cli.planning.weightless import BlankVAE, blank_sampler, made_up_weights, weightless_pipeline
 from fastvideo_cli.weights.build import build_transformer
 
 MOST_ROWS = 8  # of a strategy's distinct rows of windows; more are sampled
@@ -50,7 +50,7 @@ class Denoising:
     other_weights: int
     calls: int  # of the transformer, on one rank
     vae_shape: torch.Size  # of what it decodes
-    encoded_shape: torch.Size | None
+    encoded_shapes: list[torch.Size]  # of what the VAE encodes
     gather_seconds: float  # for one call, if the weights are sharded
 
 
@@ -60,7 +60,7 @@ class TracedStep:
     outside: Cost
     calls: int = 0
     vae_shape: torch.Size = field(default_factory=torch.Size)
-    encoded_shape: torch.Size | None = None
+    encoded_shapes: list[torch.Size] = field(default_factory=list)
     caches_cross_attention: bool = False
 
 
@@ -141,6 +141,7 @@ def _job_of_kind(job: Job, kind: Kind, family: Family) -> Job:
     changes: dict[str, object] = {
         "timesteps": None,
         "scheduler": None,
+        "strength": None,
         "flow_shift": 1.0,
         "dense_steps": 0 if kind.selects_tiles or job.settings.attention == "sta" else "100%",
         "warmup_steps": 1,
@@ -190,7 +191,7 @@ class ShortModel:
         cost_at_step = [Cost(tracer.cost)]
         generation.on_step = lambda _: cost_at_step.append(Cost(tracer.cost))
         with tracer.running():
-            sampler = blank_sampler(pipe, family, job.settings, META)
+            sampler = blank_sampler(pipe, family, job, META)
             (latents,) = sampler(job, generation)
             vae_input = family.vae_input(self.components["vae"], latents.video, job.settings, generation.generator)
 
@@ -199,7 +200,7 @@ class ShortModel:
         for cost in traced.in_blocks:
             traced.outside.add(cost, -1)
         traced.vae_shape = vae_input.shape
-        traced.encoded_shape = pipe.vae.encoded_shape if job.images else None
+        traced.encoded_shapes = pipe.vae.encoded_shapes if isinstance(pipe.vae, BlankVAE) else []
         traced.caches_cross_attention = generation.cross_attention_cache.enabled
         return traced
 
@@ -245,6 +246,6 @@ def trace_denoising(job: Job, family: Family, components: Components, profile: P
     peak = tracer.peak + stale_kv_bytes(job, family) + kv_cache_bytes(family, settings)
     if traced.caches_cross_attention:  # the trace held that of its own layers
         peak += cross_attention_bytes(family, settings) - cross_attention_bytes(model.family, settings)
-    return Denoising(
-        total, peak, block_bytes, other_bytes, calls, traced.vae_shape, traced.encoded_shape, gather_seconds
-    )
+    input_video = torch.Size((1, 3, settings.num_frames, settings.height, settings.width))
+    encoded_shapes = [input_video] if settings.video_path else traced.encoded_shapes
+    return Denoising(total, peak, block_bytes, other_bytes, calls, traced.vae_shape, encoded_shapes, gather_seconds)

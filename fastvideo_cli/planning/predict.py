@@ -135,7 +135,8 @@ class Planner:
         capacity = self._memory_per_rank(settings)
         denoising = trace_denoising(job, self.family, self.components, self.profile)
         resident_weights, denoising_weights = _weights_on_device(settings, denoising, sizes, offload)
-        image_encoding = self._encoding(denoising.encoded_shape) if denoising.encoded_shape else Stage()
+        encodings = [Stage(), *map(self._encoding, denoising.encoded_shapes)]
+        image_encoding = Stage(sum(stage.seconds for stage in encodings), max(stage.peak for stage in encodings))
         replica_ranks = settings.num_gpus // settings.dp_size
         free_bytes = (capacity - resident_weights) // MIB * MIB  # rounded, so that more layouts share a trace
         if settings.chunk_frames:
@@ -152,6 +153,7 @@ class Planner:
             "encoding": self._text_encoding_seconds(settings, sizes, encodes_on_host) + image_encoding.seconds,
             "decoding": decoding.seconds,
         }
+        split = {kind: seconds * settings.segments for kind, seconds in split.items()}
         peak = max(
             resident_weights + onloaded_encoders,
             resident_weights + image_encoding.peak,
@@ -250,7 +252,9 @@ class Planner:
                 yield fewest_weights | {"kv_window": max(1, chunks_seen // factor) * chunk_frames}
             return
         for factor in (2, 4, 8):
-            yield fewest_weights | {"num_frames": self.family.frame_counts.nearest(self.settings.num_frames // factor)}
+            yield fewest_weights | {
+                "num_frames": self.family.frame_counts().nearest(self.settings.num_frames // factor)
+            }
 
 
 def _transformer_bytes(denoising: Denoising) -> int:

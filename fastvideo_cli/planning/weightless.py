@@ -15,9 +15,11 @@ from fastvideo_cli.denoise.cfg_parallel import NEGATIVE
 from fastvideo_cli.denoise.sampler import PipelineSampler, Sampler
 from fastvideo_cli.denoise.wrapper import Wrapper
 from fastvideo_cli.engine.components import Components, new_pipeline
+from fastvideo_cli.engine.footage import read_pictures
 from fastvideo_cli.engine.image_encoders import encoder_output
 from fastvideo_cli.jobs.add_ons import Hardware
 from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
+from fastvideo_cli.jobs.inputs import Inputs
 from fastvideo_cli.jobs.job import Job, with_strategy
 from fastvideo_cli.jobs.model import for_checkpoint
 from fastvideo_cli.jobs.resolve import resolve
@@ -56,14 +58,18 @@ def with_layers(family: Family, layers: int) -> Family:
 
 
 def blank_job(overrides: Overrides, family: Family) -> Job:
-    """It needs no prompt, and its images are black."""
+    """It needs no prompt, and its images are black. It has no input video, which changes no step's cost."""
     overrides, strategy, _ = with_strategy(overrides, family)
     settings = resolve(overrides, family)
+    black = Image.new("RGB", (settings.width, settings.height))
     images = {}
     for name, need in (("image", family.image), ("last_image", family.last_image)):
         if need == "required" or (need == "optional" and f"{name}_path" in overrides):
-            images[name] = Image.new("RGB", (settings.width, settings.height))
-    return Job(settings, strategy, images, fingerprints={})
+            images[name] = black
+    if settings.extend or settings.segments > 1:
+        images["image"] = black
+    references = (black,) * len(settings.reference_image_path or ())
+    return Job(settings, strategy, Inputs(images, references), fingerprints={})
 
 
 class MadeUp(dict[str, Tensor]):
@@ -96,11 +102,12 @@ def blank_embeddings(family: Family, settings: Settings, device: torch.device) -
     return embeddings
 
 
-def blank_sampler(pipe: DiffusionPipeline, family: Family, settings: Settings, device: torch.device) -> Sampler:
+def blank_sampler(pipe: DiffusionPipeline, family: Family, job: Job, device: torch.device) -> Sampler:
+    settings = job.settings
     embeddings = blank_embeddings(family, settings, device)
     if settings.chunk_frames:
         return CausalSampler([pipe.transformer], {0: embeddings["prompt_embeds"]})
-    return PipelineSampler(pipe, embeddings)
+    return PipelineSampler(pipe, embeddings, read_pictures(job, first_frame=0))
 
 
 def weightless_components(family: Family, settings: Settings) -> Components:
@@ -108,6 +115,8 @@ def weightless_components(family: Family, settings: Settings) -> Components:
     vae = nn.Module.to(empty_model(family.vae), component_dtype("vae", family, settings))
     family.prepare_vae(vae, decoder_dtype(family, settings))
     components: Components = {"vae": vae}
+    if config := family.configs.get("audio_vae"):
+        components["audio_vae"] = empty_model(config).to("meta")
     for name in ("scheduler", "guider"):
         if config := family.configs.get(name):
             components[name] = from_config(config)
@@ -115,16 +124,16 @@ def weightless_components(family: Family, settings: Settings) -> Components:
 
 
 class BlankVAE(Wrapper):
-    """Encodes to zeros, and remembers the shape that it was asked to encode."""
+    """Encodes to zeros, and remembers the shapes that it was asked to encode."""
 
     def __init__(self, vae: nn.Module, family: Family, device: torch.device) -> None:
         super().__init__(vae)
         self.family = family
         self.output_device = device
-        self.encoded_shape: torch.Size | None = None
+        self.encoded_shapes: list[torch.Size] = []
 
     def encode(self, pixels: Tensor) -> object:
-        self.encoded_shape = pixels.shape
+        self.encoded_shapes.append(pixels.shape)
         frames, height, width = pixels.shape[2:]
         scale = self.family.compression[1]
         latent_size = self.family.latent_frames(frames), height // scale, width // scale
@@ -151,11 +160,11 @@ class BlankImageProcessor:
 def weightless_pipeline(
     components: Components, transformer: nn.Module, family: Family, job: Job, device: torch.device
 ) -> DiffusionPipeline:
-    """`transformer` stands for every expert. With an image, the pipeline's VAE is a `BlankVAE`."""
+    """`transformer` stands for every expert. If it encodes anything, the pipeline's VAE is a `BlankVAE`."""
     components = components | {name: transformer for name in EXPERTS if name in family.configs}
-    if job.images:
+    if job.inputs.images or family.takes_control:
         components["vae"] = BlankVAE(components["vae"], family, device)
     if family.image_embedding_shape:
-        components["image_encoder"] = BlankImageEncoder((len(job.images), *family.image_embedding_shape), device)
+        components["image_encoder"] = BlankImageEncoder((len(job.inputs.images), *family.image_embedding_shape), device)
         components["image_processor"] = BlankImageProcessor()
-    return new_pipeline(components, family, with_image=bool(job.images))
+    return new_pipeline(components, family, job.inputs.images)

@@ -60,7 +60,7 @@ class Pool:
         with notices_as_events(request.id, with_place(request, emit)):
             job = request.prepare(self.model)
         with self._alone_with(job.key), self._free_replica() as replica:
-            outcome = self._run_on(replica, replace(request, job=job, images={}), emit, is_cancelled)
+            outcome = self._run_on(replica, replace(request, job=job, files={}), emit, is_cancelled)
         if isinstance(outcome, Done):
             return outcome
         if outcome.cancelled:

@@ -131,5 +131,7 @@ def _model(runner: Runner) -> dict[str, Any]:
         ),
         "input_reference": family.image,
         "last_image": family.last_image,
+        "video": family.takes_video,
+        "control_video": family.takes_control,
         "loras": list(catalogue.options.loras),
     }

@@ -4,7 +4,8 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
 from fastvideo_cli.server.errors import ApiError, invalid
-from fastvideo_cli.server.fields import IMAGE_FIELDS, Value
+from fastvideo_cli.server.fields import UPLOAD_FIELDS, Value
+from fastvideo_cli.server.options import MAX_UPLOADS
 from fastvideo_cli.settings.documents import MIB, Pairs, decode, json_tree
 
 FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
@@ -18,7 +19,7 @@ async def read_fields(request: Request) -> list[tuple[str, Value]]:
         return _json_fields(await request.body())
     if content_type not in FORMS:
         raise ApiError(415, "unsupported_media_type", "Send the fields as multipart/form-data or application/json.")
-    async with request.form(max_files=len(IMAGE_FIELDS), max_fields=MAX_FIELDS) as form:
+    async with request.form(max_files=MAX_UPLOADS, max_fields=MAX_FIELDS) as form:
         return [(name, await _form_value(value)) for name, value in form.multi_items()]
 
 
@@ -40,7 +41,7 @@ def _json_fields(body: bytes) -> list[tuple[str, Value]]:
             continue
         for item in value if isinstance(value, list) else [value]:
             if not isinstance(item, str):  # as numbers are, too
-                hint = "an uploaded file" if name in IMAGE_FIELDS else "text or a number"
+                hint = "an uploaded file" if name in UPLOAD_FIELDS else "text or a number"
                 raise invalid(f"{name[:100]!a} must be {hint}.")
             fields.append((name, item))
     return fields

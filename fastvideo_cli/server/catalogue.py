@@ -11,24 +11,27 @@ from pathlib import Path
 
 from PIL import Image
 
+from fastvideo_cli.inputs.images import FORMATS
+from fastvideo_cli.inputs.in_memory import stand_in
 from fastvideo_cli.jobs.batch import Request
-from fastvideo_cli.jobs.images import FORMATS, IN_MEMORY
 from fastvideo_cli.jobs.job import draw_seed
 from fastvideo_cli.jobs.loras import check_fits
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import check_loras
 from fastvideo_cli.messages import InputError, notices_to, times
 from fastvideo_cli.models.family import EXPERTS
-from fastvideo_cli.server.fields import FIELDS, IMAGE_FIELDS
+from fastvideo_cli.outputs.formats import format_of
+from fastvideo_cli.server.fields import FIELDS, UPLOAD_FIELDS
 from fastvideo_cli.server.options import MAX_FRAMES, MAX_SIDE, MAX_STEPS, MAX_UPLOAD_PIXELS, Options
 from fastvideo_cli.server.store import Order
 from fastvideo_cli.settings.overrides import Overrides, read_keywords
-from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.settings.schema import REPEATS, Settings, settings_with
 from fastvideo_cli.weights.spec import expert_setting, locate
 
 # What a reply says of a video. A job keeps these even if the server starts again with other defaults.
 PINNED = {"seed", "height", "width", "num_frames", "fps", "num_inference_steps"}
-FIELD_OF_SETTING = {setting: field for field, setting in IMAGE_FIELDS.items()}
+TOTAL_FRAMES = "total_frames"  # stored beside those: of all segments, and of a video that is extended
+FIELD_OF_SETTING = {setting: field for field, setting in UPLOAD_FIELDS.items()}
 
 
 class Catalogue:
@@ -40,7 +43,7 @@ class Catalogue:
         self._preparing = threading.Lock()  # one large image in memory at a time
         self._lora_files = [self._check_lora(*lora) for files in options.loras.values() for lora in files.items()]
         try:
-            self._check_size(model.settings)
+            self._check_size(model.settings, model.settings.made_frames)
         except InputError as error:
             raise InputError(f"The server's own defaults are over its limits. {error}") from None
 
@@ -49,22 +52,30 @@ class Catalogue:
         seed = (self.model.overrides | order.settings).get("seed", -1)
         with notices_to(lambda _: None):
             order = replace(order, settings=order.settings | {"seed": draw_seed(seed)})
-        self._check_size(self.model.settings.model_copy(update=order.settings))  # before an image is scaled to it
-        for setting, data in order.images.items():
-            _check_upload(FIELD_OF_SETTING[setting], data)
+        asked = self.model.settings.model_copy(update=order.settings)
+        self._check_size(asked, asked.made_frames)  # before anything is scaled to it
+        for setting, files in order.uploads.items():
+            for data in files:
+                _check_upload(FIELD_OF_SETTING[setting], data)
 
         notices: list[str] = []
         with self._preparing, notices_to(notices.append):
-            settings = self.request(order).prepare(self.model).settings
-        self._check_size(settings)
-        pinned = order.settings | settings.model_dump(include=PINNED)
-        return replace(order, settings=pinned), [self.for_clients(text) for text in notices]
+            job = self.request(order).prepare(self.model)
+        self._check_size(job.settings, job.total_frames)
+        pinned = job.settings.model_dump(include=PINNED)
+        pinned |= {"output_format": format_of(job.settings), TOTAL_FRAMES: job.total_frames}
+        return replace(order, settings=order.settings | pinned), [self.for_clients(text) for text in notices]
 
     def request(self, order: Order, video: Path | None = None) -> Request:
-        settings = order.settings | self._lora_settings(order) | {name: IN_MEMORY[name] for name in order.images}
-        images = {IN_MEMORY[name]: data for name, data in order.images.items()}
+        settings = order.settings | self._lora_settings(order)
+        settings.pop(TOTAL_FRAMES, None)
+        in_memory = {}
+        for setting, files in order.uploads.items():
+            sources = [stand_in(setting, index) for index in range(len(files))]
+            in_memory |= dict(zip(sources, files))
+            settings[setting] = sources if setting in settings_with(REPEATS) else sources[0]
         # The name is this job's alone, so whatever is there was left by an attempt at it.
-        return Request(0, read_keywords(settings | {"output_path": video, "overwrite": True}), images=images)
+        return Request(0, read_keywords(settings | {"output_path": video, "overwrite": True}), files=in_memory)
 
     def for_clients(self, text: str) -> str:
         """A message in the names of the fields, without a traceback or this machine's folders."""
@@ -72,7 +83,7 @@ class Catalogue:
         for folder in self._private_folders():
             text = text.replace(folder.rstrip(os.sep) + os.sep, "")
         for setting, field in FIELD_OF_SETTING.items():
-            text = text.replace(IN_MEMORY[setting], field)
+            text = text.replace(stand_in(setting), field)
         return re.sub(r"--[a-z0-9-]+", _as_field, text)
 
     def _private_folders(self) -> list[str]:
@@ -105,12 +116,12 @@ class Catalogue:
         check_fits(path, self.model.family, expert)
         return path
 
-    def _check_size(self, settings: Settings) -> None:
-        sizes = settings.width, settings.height, settings.num_frames
+    def _check_size(self, settings: Settings, frames: int) -> None:
+        sizes = settings.width, settings.height, frames
         if max(settings.width, settings.height) > MAX_SIDE:
             raise InputError(f"The size is {times(*sizes[:2])}, and the limit is {MAX_SIDE} pixels a side.")
-        if settings.num_frames > MAX_FRAMES:
-            raise InputError(f"The video has {settings.num_frames:,} frames, and the limit is {MAX_FRAMES:,}.")
+        if frames > MAX_FRAMES:
+            raise InputError(f"The video has {frames:,} frames, and the limit is {MAX_FRAMES:,}.")
         if prod(sizes) > self.options.max_pixels:
             raise InputError(
                 f"{times(*sizes)} (width, height, frames) is over the limit of {self.options.max_pixels:,} pixels."

@@ -24,6 +24,11 @@ SETTING_FIELDS = (
     "num_frames",
     "fps",
     "crf",
+    "output_format",
+    "strength",
+    "video_start",
+    "control_scale",
+    "segments",
     "num_inference_steps",
     "timesteps",
     "scheduler",
@@ -32,6 +37,11 @@ SETTING_FIELDS = (
     "guidance_scale_2",
     "guidance_schedule",
     "embedded_cfg_scale",
+    "audio_guidance_scale",
+    "modality_scale",
+    "stg_scale",
+    "stg_block",
+    "guidance_rescale",
     "boundary_ratio",
     "decode_timestep",
     "decode_noise_scale",
@@ -47,9 +57,17 @@ SETTING_FIELDS = (
     "dense_steps",
     "cache_threshold",
 )
-IMAGE_FIELDS = {"input_reference": "image_path", "last_image": "last_image_path"}  # with their settings
-FIELDS = ("model", "size", "seconds", "lora", "lora_scale", "prompt_at", *IMAGE_FIELDS, *SETTING_FIELDS)
-LIST_FIELDS = ("lora", "lora_scale", "prompt_at", "timesteps", "window")
+UPLOAD_FIELDS = {  # with their settings
+    "input_reference": "image_path",
+    "last_image": "last_image_path",
+    "video": "video_path",
+    "control_video": "control_video_path",
+    "mask": "mask_path",
+    "reference_image": "reference_image_path",
+    "extend": "extend",
+}
+FIELDS = ("model", "size", "seconds", "lora", "lora_scale", "prompt_at", *UPLOAD_FIELDS, *SETTING_FIELDS)
+LIST_FIELDS = ("lora", "lora_scale", "prompt_at", "timesteps", "window", "reference_image")
 SIZE = re.compile(r"\s*([0-9]{1,6})\s*[xX×]\s*([0-9]{1,6})\s*")
 
 Value = str | bytes  # text, or an uploaded file
@@ -58,12 +76,12 @@ Value = str | bytes  # text, or an uploaded file
 def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], default_fps: int) -> Order:
     """A list comes as a repeated field, perhaps with `[]` after its name."""
     texts: dict[str, list[str]] = defaultdict(list)
-    images: dict[str, bytes] = {}
+    uploads: dict[str, list[bytes]] = defaultdict(list)
     for key, value in pairs:
         name = key.removesuffix("[]")
-        _check_field(name, value, repeated=name in texts or IMAGE_FIELDS.get(name) in images)
+        _check_field(name, value, repeated=name in texts or UPLOAD_FIELDS.get(name) in uploads)
         if isinstance(value, bytes):
-            images[IMAGE_FIELDS[name]] = value
+            uploads[UPLOAD_FIELDS[name]].append(value)
         else:
             texts[name].append(value)
     single = {name: ",".join(values) for name, values in texts.items()}
@@ -83,20 +101,20 @@ def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], d
     if "seconds" in single:
         fps = _read("fps", single.get("fps", default_fps), "fps")
         entries.append(Entry("num_frames", _frames(single["seconds"], fps), place="num_frames (from seconds)"))
-    return Order(_read_settings(entries), _read_loras(texts["lora"], texts["lora_scale"]), images)
+    return Order(_read_settings(entries), _read_loras(texts["lora"], texts["lora_scale"]), dict(uploads))
 
 
 def _check_field(name: str, value: Value, repeated: bool) -> None:
-    image_field = name.partition("[")[0]
-    if image_field in IMAGE_FIELDS and not isinstance(value, bytes):
-        raise invalid(f"{image_field} must be an uploaded file. This server reads no paths or URLs.", image_field)
+    upload_field = name.partition("[")[0]
+    if upload_field in UPLOAD_FIELDS and not isinstance(value, bytes):
+        raise invalid(f"{upload_field} must be an uploaded file. This server reads no paths or URLs.", upload_field)
     if name not in FIELDS:
         nearest = get_close_matches(name[:100], FIELDS, n=1)
         hint = f"The nearest is {nearest[0]}." if nearest else f"These are: {', '.join(FIELDS)}."
         raise ApiError(400, "unknown_parameter", f"{name[:100]!a} is not a field. {hint}")
     if repeated and name not in LIST_FIELDS:
         raise invalid(f"{name} is given twice.", name)
-    if name not in IMAGE_FIELDS and isinstance(value, bytes):
+    if name not in UPLOAD_FIELDS and isinstance(value, bytes):
         raise invalid(f"{name} must be text, not a file.", name)
     if isinstance(value, str) and len(value) > MAX_TEXT_LENGTH:
         raise invalid(f"{name} has {len(value):,} characters, and the limit is {MAX_TEXT_LENGTH:,}.", name)

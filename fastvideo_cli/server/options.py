@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 
 from fastvideo_cli.settings.documents import MIB
 
-MAX_BODY_BYTES = 16 * MIB
+MAX_BODY_BYTES = 64 * MIB
+MAX_UPLOADS = 12
 MAX_TEXT_LENGTH = 10_000  # of any field
 MAX_UPLOAD_PIXELS = 1 << 26
 MAX_SIDE = 4096
-MAX_FRAMES = 4097  # of a causal video too
+MAX_FRAMES = 4097  # of a causal video too, and of all segments together
 MAX_STEPS = 200
 MAX_LORAS = 8  # of one video
 DEFAULT_MAX_QUEUE = 256

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import count
 
 import numpy as np
 
@@ -23,7 +22,8 @@ from fastvideo_cli.messages import (
     explain,
     notices_to,
 )
-from fastvideo_cli.outputs.journal import Journal
+from fastvideo_cli.outputs.fragments import is_fragmented
+from fastvideo_cli.outputs.journal import journalled_steps
 from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.pool.pool import LoadFailure, Pool
 from fastvideo_cli.server.catalogue import Catalogue
@@ -179,13 +179,13 @@ class Runner:
     # One job
 
     def _attempt(self, job: StoredJob, running: Running) -> None:
-        video = self.store.video_path(job.id)
+        video = self.store.video_path(job)
         if video.exists():  # the server was killed just after it landed
             self._complete(job, running)
             return
         try:
             request = self._prepare(job)
-            running.is_causal = bool(request.job and request.job.settings.chunk_frames)
+            running.is_causal = bool(request.job and is_fragmented(request.job.settings))
             self.pool.run(request, partial(self._follow, running), lambda _: running.cancelled)
         except Cancelled:
             self.metrics.ended.labels("cancelled").inc()
@@ -201,7 +201,7 @@ class Runner:
             self._complete(job, running)
 
     def _prepare(self, job: StoredJob) -> Request:
-        request = self.catalogue.request(self.store.order_of(job), self.store.video_path(job.id))
+        request = self.catalogue.request(self.store.order_of(job), self.store.video_path(job))
         with notices_to(lambda _: None):  # they were given when the job was accepted
             return replace(request, job=request.prepare(self.catalogue.model))
 
@@ -209,13 +209,13 @@ class Runner:
         if self._stopping.wait(SHUTDOWN_GRACE_SECONDS):
             return
         assert request.job
-        journal = Journal(workspace(self.store.video_path(job.id)), request.job.key)
-        journalled_steps = next(step for step in count() if journal.read(step) is None)
-        if self.store.count_rank_death(job, journalled_steps) >= MAX_RANK_DEATHS:
+        folder = workspace(self.store.video_path(job))
+        steps = journalled_steps(folder, request.job.key, request.job.settings.denoising_steps)
+        if self.store.count_rank_death(job, steps) >= MAX_RANK_DEATHS:
             self._fail(job, "rank_died", f"A rank died {MAX_RANK_DEATHS} times in a row at one step. {death.text}")
 
     def _complete(self, job: StoredJob, running: Running) -> None:
-        video = self.store.video_path(job.id)
+        video = self.store.video_path(job)
         shutil.rmtree(workspace(video), ignore_errors=True)  # which a kill may have left
         self.store.complete(job.id, running.notices)
         self.metrics.ended.labels("completed").inc()

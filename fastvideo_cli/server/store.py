@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class Order:
 
     settings: dict[str, Any]
     loras: dict[str, float | None]  # scales, all or none, by the names that the operator gave
-    images: Mapping[str, bytes]  # by setting
+    uploads: Mapping[str, Sequence[bytes]]  # by setting
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ class StoredJob:
     error_message: str | None
     rank_deaths: int  # in a row, with no new step journalled
     journalled_steps: int  # at the last of them
+
+    @property
+    def output_format(self) -> str:
+        return self.settings.get("output_format", "mp4")
 
 
 class QueueFull(Exception):
@@ -112,8 +117,8 @@ class Store:
             self._writer.close()
         self._owner.release()
 
-    def video_path(self, job_id: str) -> Path:
-        return self.folder / f"{job_id}.mp4"
+    def video_path(self, job: StoredJob) -> Path:
+        return self.folder / f"{job.id}.{job.output_format}"
 
     # Reading
 
@@ -144,8 +149,10 @@ class Store:
         return {row["model"]: row["jobs"] for row in rows}
 
     def order_of(self, job: StoredJob) -> Order:
-        rows = self._rows("SELECT setting, data FROM images WHERE job = ?", job.id)
-        return Order(job.settings, job.loras, {row["setting"]: row["data"] for row in rows})
+        uploads = defaultdict(list)
+        for name, data in self._rows("SELECT setting, data FROM images WHERE job = ? ORDER BY rowid", job.id):
+            uploads[name.partition(" ")[0]].append(data)
+        return Order(job.settings, job.loras, dict(uploads))
 
     # Writing
 
@@ -163,7 +170,10 @@ class Store:
                 "VALUES (?, ?, 'queued', ?, ?, ?, ?, ?) RETURNING *",
                 (job_id, model, *as_json, key, time.time()),
             ).fetchall()
-            database.executemany("INSERT INTO images VALUES (?, ?, ?)", [(job_id, *x) for x in order.images.items()])
+            for setting, files in order.uploads.items():
+                for index, data in enumerate(files):
+                    name = f"{setting} {index + 1}" if index else setting
+                    database.execute("INSERT INTO images VALUES (?, ?, ?)", (job_id, name, data))
         return _job_of(row)
 
     def complete(self, job_id: str, notices: Sequence[str]) -> None:
@@ -193,10 +203,11 @@ class Store:
             database.execute("DELETE FROM jobs WHERE id = ?", (job_id,))
 
     def _remove_files(self, job_id: str) -> None:
-        video = self.video_path(job_id)
-        video.unlink(missing_ok=True)
-        record_path(video).unlink(missing_ok=True)
-        shutil.rmtree(workspace(video), ignore_errors=True)
+        for job in self._jobs("id = ?", job_id):
+            video = self.video_path(job)
+            video.unlink(missing_ok=True)
+            record_path(video).unlink(missing_ok=True)
+            shutil.rmtree(workspace(video), ignore_errors=True)
 
     def _update_queued(self, job_id: str, **columns: object) -> None:
         assignments = ", ".join(f"{name} = ?" for name in columns)

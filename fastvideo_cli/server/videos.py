@@ -11,9 +11,11 @@ from fastapi import APIRouter, Depends, Header, Query, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import FileResponse, JSONResponse, Response
 
+from fastvideo_cli.outputs.formats import FORMATS
 from fastvideo_cli.outputs.fragments import fragments_path
 from fastvideo_cli.server import pictures
 from fastvideo_cli.server.body import read_fields
+from fastvideo_cli.server.catalogue import TOTAL_FRAMES
 from fastvideo_cli.server.errors import ApiError
 from fastvideo_cli.server.fields import read_order
 from fastvideo_cli.server.live import LiveResponse
@@ -91,7 +93,7 @@ def download(video_id: str, runner: Server, variant: Literal["video", "thumbnail
     if job.status != "completed":
         state = "has failed" if job.status == "failed" else "is not ready yet"
         raise ApiError(404, "video_not_ready", f"This video {state}.")
-    path = runner.store.video_path(job.id)
+    path = runner.store.video_path(job)
     if not path.is_file():
         raise ApiError(404, "video_not_found", "This video's file has been removed from the server's disk.")
     if variant == "thumbnail":
@@ -113,11 +115,12 @@ def preview(video_id: str, runner: Server) -> Response:
 
 
 def _file(video: Path) -> Response:
-    return FileResponse(video, media_type="video/mp4", filename=video.name, content_disposition_type="inline")
+    media_type = FORMATS[video.suffix.removeprefix(".")].media_type
+    return FileResponse(video, media_type=media_type, filename=video.name, content_disposition_type="inline")
 
 
 def _live(runner: Runner, job: StoredJob, running: Running) -> Response:
-    video, starts = runner.store.video_path(job.id), running.starts
+    video, starts = runner.store.video_path(job), running.starts
     try:
         file = fragments_path(video).open("rb")
     except FileNotFoundError:  # the job has ended just now
@@ -166,6 +169,7 @@ def _video(runner: Runner, job: StoredJob, running: Running | None) -> dict[str,
         status, notices = "in_progress", list(running.notices)
         progress = DENOISING_PERCENT * running.steps_done // running.steps
     expires_at = runner.expires_at(job)
+    frames = settings.get(TOTAL_FRAMES, settings["num_frames"])
     return {
         "id": job.id,
         "object": "video",
@@ -176,11 +180,12 @@ def _video(runner: Runner, job: StoredJob, running: Running | None) -> dict[str,
         "completed_at": int(job.ended_at) if job.ended_at and job.status == "completed" else None,
         "expires_at": expires_at and int(expires_at),
         "prompt": settings["prompt"],
-        "seconds": f"{round((settings['num_frames'] - 1) / settings['fps'], 3):g}",
+        "seconds": f"{round((frames - 1) / settings['fps'], 3):g}",
         "size": f"{settings['width']}x{settings['height']}",
         "remixed_from_video_id": None,
         "error": {"code": job.error_code, "message": job.error_message} if job.status == "failed" else None,
         **{name: settings[name] for name in ("seed", "num_frames", "fps", "num_inference_steps")},
+        "output_format": job.output_format,
         "live": status == "in_progress" and bool(running and running.is_causal),
         "lora": list(job.loras),
         "notices": notices,

@@ -78,8 +78,11 @@ SUPERSEDES = {
     "prompt": ("prompt_txt",),
     "jobs": ("prompt_txt",),
 }
-GUIDED_ONLY = ("negative_prompt", "guidance_scale_2", "guidance_schedule", "cfg_parallel")
-CAUSAL_ONLY = ("kv_window", "kv_sink", "prompt_at")
+GUIDED_ONLY = (
+    *("negative_prompt", "guidance_scale_2", "guidance_schedule", "cfg_parallel"),
+    *("audio_guidance_scale", "modality_scale", "stg_scale", "guidance_rescale"),
+)
+CAUSAL_ONLY = ("kv_window", "kv_sink")
 # What a preset chooses for a model that makes its video all at once.
 WHOLE_VIDEO_SAMPLING = frozenset(
     ("guidance_scale", *GUIDED_ONLY, "scheduler", "num_inference_steps", "flow_shift", "attention", *SPARSE_ONLY)

@@ -14,6 +14,7 @@ from fastvideo_cli.settings.values import (
     ModelSource,
     Number,
     Numbers,
+    OutputFormat,
     PathOrName,
     PathOrStream,
     PathsOrNames,
@@ -54,6 +55,22 @@ class Input(SettingsGroup):
     last_image_path: PathOrName | None = setting(None, "FILE_OR_URL", "The last frame, where the model uses one.")
 
 
+class Footage(SettingsGroup):
+    video_path: PathOrName | None = setting(
+        None, "FILE", "A video to restyle: mp4, mov, webm, mkv, avi, GIF, or a folder of frames."
+    )
+    strength: Number | None = setting(None, "X", "How much of it is made anew, up to 1. Default: 0.8.", gt=0, le=1)
+    video_start: Number | None = setting(None, "SECONDS", "Where input videos are read from. Default: 0.", ge=0)
+    control_video_path: PathOrName | None = setting(None, "FILE", "Depth, pose, or a video to fill in (Wan VACE).")
+    mask_path: PathOrName | None = setting(None, "FILE", "An image or a video, white where that is made anew.")
+    reference_image_path: PathsOrNames | None = setting(
+        None, "FILE_OR_URL", "A person or thing to show (Wan VACE). Repeatable.", REPEATS
+    )
+    control_scale: Number | None = setting(None, "X", "The weight of those three. Default: 1.", ge=0)
+    extend: PathOrName | None = setting(None, "FILE", "Write this video, followed by its continuation.")
+    segments: Count = setting(1, "N", "Chain this many parts of --num-frames each. Default: 1.", le=1000)
+
+
 class Weights(SettingsGroup):
     lora_path: PathsOrNames | None = setting(
         None, "FILE", "A LoRA: a path, or owner/repo/file on the Hub. Repeatable.", REPEATS
@@ -65,6 +82,10 @@ class Weights(SettingsGroup):
         None, "FILE", "One safetensors, GGUF or .pt file, in place of the model's.", LOAD
     )
     transformer_path_2: PathOrName | None = setting(None, "FILE", "The same for the second expert.", LOAD)
+    text_encoder_path: PathOrName | None = setting(
+        None, "FILE", "A safetensors or .pt file, or a folder, in place of the text encoder.", LOAD
+    )
+    vae_path: PathOrName | None = setting(None, "FILE", "The same for the VAE.", LOAD)
     weight_dtype: Annotated[Literal["auto", "fp8"], Choice] = setting(
         "auto", "auto|fp8", "fp8 stores the blocks in 8 bits.", LOAD
     )
@@ -87,6 +108,11 @@ class Sampling(SettingsGroup):
         None, "X", "The noise level at which the second expert takes over.", ge=0, le=1
     )
     embedded_cfg_scale: Number | None = setting(None, "X", "Distilled guidance (HunyuanVideo).", ge=0)
+    audio_guidance_scale: Number | None = setting(None, "X", "Guidance for the sound (LTX-2).", ge=1)
+    modality_scale: Number | None = setting(None, "X", "Ties sound and picture together; 1 is off (LTX-2).", ge=1)
+    stg_scale: Number | None = setting(None, "X", "Spatio-temporal guidance; 0 is off (LTX-2.3).", ge=0)
+    stg_block: Integer | None = setting(None, "N", "The block whose attention that leaves out.", ge=0, le=1000)
+    guidance_rescale: Number | None = setting(None, "X", "Undoes the contrast that guidance adds (LTX-2).", ge=0, le=1)
     flow_shift: Number | None = setting(None, "X", "Higher values spend more steps at high noise.", gt=0)
     scheduler: Annotated[Literal["own", "unipc", "euler", "dmd", "dpm"], Choice] | None = setting(
         None, "own|unipc|euler|dmd|dpm", "own is the checkpoint's. dpm is for CogVideoX, and the others for the rest."
@@ -114,7 +140,10 @@ class Causal(SettingsGroup):
         None, "N", "First latent frames that never leave the window. Default: 0.", ge=0, le=1 << 20
     )
     prompt_at: PromptChanges | None = setting(
-        None, "FRAME:TEXT", "Another prompt, from the first chunk at or after this video frame. Repeatable.", REPEATS
+        None,
+        "FRAME:TEXT",
+        "Another prompt, from the first chunk or segment at or after this frame. Repeatable.",
+        REPEATS,
     )
 
 
@@ -194,13 +223,17 @@ class Output(SettingsGroup):
     output_path: PathOrStream = setting(
         "outputs/",
         "FILE_OR_FOLDER|-",
-        "An .mp4 file, a folder, or - to stream to standard output. Default: outputs/.",
+        "An .mp4, .webm, .mov, .gif or .webp file, a folder, or - for standard output. Default: outputs/.",
         INCIDENTAL,
         validate_default=True,
     )
+    output_format: OutputFormat | None = setting(
+        None, "mp4|webm|mov|gif|webp", "For a folder. mov is ProRes. Default: mp4.", INCIDENTAL
+    )
     fps: Count = setting(..., "N", "Frames per second.", le=1000)
-    crf: Integer = setting(18, "N", "H.264 quality, from 1 (best) to 51. Default: 18.", ge=1, le=51)
+    crf: Integer = setting(18, "N", "Quality, from 1 (best) to 51. Default: 18.", ge=1, le=51)
     save_latents: FilePath | None = setting(None, "FILE", "Also write the latents, as safetensors.", INCIDENTAL)
+    save_frames: FilePath | None = setting(None, "FOLDER", "Also write the frames, as lossless PNGs.", INCIDENTAL)
     save_strategy: FilePath | None = setting(None, "FILE", "Also write the windows that the run used.", INCIDENTAL)
     overwrite: bool = setting(False, "", "Replace files that exist.", INCIDENTAL)
     trace: FilePath | None = setting(
@@ -221,8 +254,18 @@ class Acceleration(Parallel, Attention):
     """What `accelerate_pipeline` takes."""
 
 
-class Settings(Batch, Output, Machine, Acceleration, Causal, Sampling, Weights, Input):
+class Settings(Batch, Output, Machine, Acceleration, Causal, Sampling, Weights, Footage, Input):
     """Everything about one video, resolved."""
+
+    @property
+    def denoising_steps(self) -> int:
+        """Those that run. From an input video, the noisiest ones are left out."""
+        return int(self.num_inference_steps * (self.strength or 1))
+
+    @property
+    def made_frames(self) -> int:
+        """Of all segments together. Each begins with the last frame of the one before."""
+        return self.segments * (self.num_frames - 1) + 1
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what the video is. Those at their defaults are left out, so that a
@@ -230,7 +273,12 @@ class Settings(Batch, Output, Machine, Acceleration, Causal, Sampling, Weights, 
         return self.model_dump(mode="json", exclude=incidental(self.kv_exchange), exclude_defaults=True)
 
 
-GROUPS = (Input, Weights, Sampling, Causal, Attention, Parallel, Machine, Output, Batch)
+# Those that `fastvideo decode` takes.
+DECODING = (
+    *("model_path", "vae_path", "decode_timestep", "decode_noise_scale", "device", "vae_dtype"),
+    *("output_path", "output_format", "fps", "crf", "save_frames", "overwrite"),
+)
+GROUPS = (Input, Footage, Weights, Sampling, Causal, Attention, Parallel, Machine, Output, Batch)
 
 
 def metadata(name: str) -> Any:

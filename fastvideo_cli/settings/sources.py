@@ -66,7 +66,10 @@ def _read_record(record: dict[str, Any], path: Path) -> Overrides:
 
 
 def read_config(path: Path) -> Overrides:
-    tree = read_tree(path)
+    return read_config_tree(read_tree(path), path)
+
+
+def read_config_tree(tree: Pairs, path: Path) -> Overrides:
     top_level = tree.to_dict()
     if "format_version" in top_level:
         return _read_record(top_level, path)

@@ -9,13 +9,15 @@ from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from string import Formatter
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fastvideo_cli.settings.documents import Pairs
 
 STANDARD_STREAM = "-"  # in place of a path: standard input or output
+FormatName = Literal["mp4", "webm", "mov", "gif", "webp"]
+OUTPUT_FORMATS: tuple[str, ...] = get_args(FormatName)
 
 
 def _not_a_bool(value: object) -> object:
@@ -30,6 +32,10 @@ def _normalise(text: str) -> str:
 
 def _choice(value: object) -> object:
     return _normalise(value) if isinstance(value, str) else value
+
+
+def _format_name(value: object) -> object:
+    return _normalise(value).removeprefix(".") if isinstance(value, str) else value
 
 
 def _text(value: object) -> object:
@@ -166,6 +172,7 @@ def _finite(value: float) -> float:
 Choice = BeforeValidator(_choice)
 Precision = BeforeValidator(_dtype)
 ComponentDtype = Annotated[Literal["auto", "fp32", "bf16", "fp16"], Precision]
+OutputFormat = Annotated[FormatName, BeforeValidator(_format_name)]
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
 Number = Annotated[float, BeforeValidator(_not_a_bool), AfterValidator(_finite)]

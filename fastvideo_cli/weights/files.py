@@ -4,23 +4,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, components_of, hub_error
-from fastvideo_cli.models.component import Component
+from fastvideo_cli.models.checkpoint import LIBRARIES, WEIGHTED, Checkpoint, components_of, hub_error
 from fastvideo_cli.models.stepvideo.layout import PORTS
-from fastvideo_cli.weights.hub import WEIGHT_STEMS, fetch_model, shard_names
+from fastvideo_cli.weights import pickled
+from fastvideo_cli.weights.hub import fetch_model, shard_names, weight_stems
 from fastvideo_cli.weights.packed import QuantizedWeight
-from fastvideo_cli.weights.pickled import read_pickled
-
-if TYPE_CHECKING:
-    from diffusers import ModelMixin
-    from transformers import PreTrainedModel
 
 StateDict = Mapping[str, Tensor | QuantizedWeight]
 
@@ -49,8 +43,8 @@ def _is_complete(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
     return True
 
 
-def weight_files(folder: Path) -> list[Path]:
-    for stem in WEIGHT_STEMS:
+def weight_files(folder: Path, library: str = "diffusers") -> list[Path]:
+    for stem in weight_stems(library):
         index = folder / f"{stem}.safetensors.index.json"
         if index.exists():
             return sorted({folder / shard for shard in shard_names(index)})
@@ -75,25 +69,25 @@ def check_tensor_file(path: Path) -> None:
 def check_components(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
     assert checkpoint.folder
     for name, component in components_of(checkpoint.configs["model_index"]).items():
-        if component.library not in ("diffusers", "transformers"):
+        if component.library not in LIBRARIES:
             raise InputError(
                 f"{checkpoint.source} wants its {name} from {component.library}. Code from a model is never run."
             )
-        if component.folder is None:
+        if component.folder is None or name in replaced:
             continue
         folder = checkpoint.folder / component.folder
         if not folder.is_dir():
             raise InputError(f"{checkpoint.source} lacks its folder {component.folder}/.")
         if component.weight_file:
-            _map_tensors(folder / component.weight_file)
-        elif name.startswith(WEIGHTED) and name not in replaced:
-            for path in weight_files(folder):
+            map_tensors(folder / component.weight_file)
+        elif name.startswith(WEIGHTED):
+            for path in weight_files(folder, component.library):
                 check_tensor_file(path)
 
 
-def _map_tensors(path: Path) -> Mapping[str, Tensor]:
-    if path.suffix != ".safetensors":
-        return read_pickled(path)
+def map_tensors(path: Path) -> Mapping[str, Tensor]:
+    if path.suffix.lower() in (".bin", *pickled.SUFFIXES):
+        return pickled.read_pickled(path)
     check_tensor_file(path)
     return MappedFiles([path])
 
@@ -101,7 +95,7 @@ def _map_tensors(path: Path) -> Mapping[str, Tensor]:
 def component_class(library: str, name: str) -> Any:
     """The library's, or our port of one that it lacks."""
     try:
-        return getattr(import_module(PORTS.get(name, library)), name)
+        return getattr(import_module(PORTS.get(name) or LIBRARIES[library]), name)
     except AttributeError:
         raise InputError(f"The model needs {name}, which this version of {library} lacks.") from None
 
@@ -136,56 +130,3 @@ class MappedFiles(Mapping[str, Tensor]):
 
 def folder_weights(folder: Path) -> Weights:
     return Weights(str(folder), partial(MappedFiles, weight_files(folder)))
-
-
-def load_model(
-    component: Component, checkpoint: Checkpoint, config: Mapping[str, Any], dtype: torch.dtype, device: torch.device
-) -> "ModelMixin | PreTrainedModel":
-    """An encoder or a VAE."""
-    assert checkpoint.folder and component.folder
-    folder = checkpoint.folder / component.folder
-    if not component.weight_file:
-        return _load_pretrained(component.library, component.class_name, folder, dtype, device)
-    path = folder / component.weight_file
-    try:
-        model = component_class(component.library, component.class_name).from_tensors(_map_tensors(path), config)
-    except KeyError as name:
-        raise InputError(f"The weights in {path} lack the tensor {name}.") from None
-    except RuntimeError as error:
-        raise InputError(f"The weights in {path} do not fit this model: {error}") from None
-    return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
-
-
-def _load_pretrained(
-    library: str, name: str, folder: Path, dtype: torch.dtype, device: torch.device
-) -> "ModelMixin | PreTrainedModel":
-    """By its library's own loader."""
-    # On a GPU, transformers would otherwise fetch kernels from the Hub and run them.
-    options = {"use_kernels": False} if library == "transformers" else {}
-    try:
-        model, loading_info = component_class(library, name).from_pretrained(
-            folder, dtype=dtype, device_map={"": device}, use_safetensors=True, output_loading_info=True, **options
-        )
-    except torch.OutOfMemoryError:
-        raise
-    except (ValueError, RuntimeError, OSError) as error:
-        raise InputError(f"The weights in {folder} do not match its config.json: {error}") from None
-    missing = sorted(loading_info["missing_keys"])
-    if missing:
-        raise InputError(f"The weights in {folder} lack {len(missing)} tensor(s), such as {missing[0]}.")
-    return model.requires_grad_(False)
-
-
-def load_small_component(library: str, name: str, folder: Path) -> object:
-    """A tokenizer, a scheduler or the like."""
-    cls = component_class(library, name)
-    if issubclass(cls, torch.nn.Module) or name.startswith("AutoModel"):
-        raise InputError(f"The model's {folder.name} is a {name}, which has no place in a supported pipeline.")
-    if name.startswith("LlamaTokenizer") and (folder / "tokenizer.json").exists():
-        # That class rebuilds any vocabulary as SentencePiece's, which garbles Llama 3's bytes (HunyuanVideo's).
-        cls = component_class(library, "PreTrainedTokenizerFast")
-    options = {"trust_remote_code": False} if library == "transformers" else {}
-    try:
-        return cls.from_pretrained(folder, **options)
-    except Exception as error:  # each tokenizer's library has errors of its own
-        raise InputError(f"{folder} cannot be loaded as a {name}: {error}") from None

@@ -2,13 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fastvideo_cli.models.checkpoint import Checkpoint, components_of
 
+DIGEST_LENGTH = 32
 SAMPLES = 2048
 SAMPLE_BYTES = 4096
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH]
 
 
 def file_version(path: str | Path) -> tuple[int, int, int] | None:
@@ -21,25 +26,28 @@ def file_version(path: str | Path) -> tuple[int, int, int] | None:
 
 def fingerprint_files(paths: Iterable[Path]) -> str:
     """A hash of sizes and contents. A file over 8 MiB is sampled evenly, so that 60 GB take a moment."""
-    digest = hashlib.sha256()
-    for path in paths:
+    total = hashlib.sha256()
+    for path in _files_in(paths):
         size = path.stat().st_size
-        digest.update(f"{size}:".encode())
+        total.update(f"{size}:".encode())
         stride = max(SAMPLE_BYTES, size // SAMPLES)
         with path.open("rb", buffering=0) as file:
             for offset in range(0, size, stride):
                 file.seek(offset)
-                digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()[:32]
+                total.update(file.read(SAMPLE_BYTES))
+    return total.hexdigest()[:DIGEST_LENGTH]
+
+
+def _files_in(paths: Iterable[Path]) -> Iterator[Path]:
+    """A folder stands for the files in it that are not hidden."""
+    for path in paths:
+        yield from sorted(file for file in path.glob("[!.]*") if file.is_file()) if path.is_dir() else [path]
 
 
 def fingerprint_model(checkpoint: Checkpoint) -> str:
     if checkpoint.revision:
         return checkpoint.revision
     assert checkpoint.folder
-    files = [checkpoint.folder / "model_index.json"]
     components = components_of(checkpoint.configs["model_index"]).values()
-    for folder in sorted({component.folder for component in components if component.folder}):
-        not_hidden = (checkpoint.folder / folder).glob("[!.]*")
-        files += sorted(path for path in not_hidden if path.is_file())
-    return fingerprint_files(files)
+    names = "model_index.json", *sorted({component.folder for component in components if component.folder})
+    return fingerprint_files(checkpoint.folder / name for name in names)

@@ -12,7 +12,6 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, components_of, literal, read_json
 from fastvideo_cli.models.component import Component
 
-WEIGHT_STEMS = ("diffusion_pytorch_model", "model")
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
 FILE_RECHECK_SECONDS = 600
 
@@ -36,6 +35,12 @@ def _announce_and_check_space(source: str, files: Sequence[DryRunFileInfo]) -> N
     notice(f"Downloading {_size(needed)} of {source}, in {len(missing)} file(s). {_size(free)} are free.")
 
 
+def weight_stems(library: str) -> tuple[str, ...]:
+    """What its loader reads comes first. LTX-2 holds its text encoder's weights under both."""
+    stems = "diffusion_pytorch_model", "model"
+    return stems[::-1] if library == "transformers" else stems
+
+
 def shard_names(index: Path) -> set[str]:
     """The files that a `*.safetensors.index.json` refers to."""
     weight_map = read_json(index).get("weight_map", {})
@@ -47,7 +52,7 @@ def _weight_files(checkpoint: Checkpoint, component: Component, repo_files: Coll
     folder = component.folder
     if component.weight_file:
         return [f"{folder}/{component.weight_file}"]
-    for stem in WEIGHT_STEMS:
+    for stem in weight_stems(component.library):
         index = f"{folder}/{stem}.safetensors.index.json"
         if index in repo_files:
             local_index = Path(hf_hub_download(checkpoint.source, index, revision=checkpoint.revision))

@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.weights import pickled
-from fastvideo_cli.weights.files import StateDict, Weights, check_tensor_file
+from fastvideo_cli.weights.files import StateDict, Weights, map_tensors
 from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import QuantizedWeight
 
@@ -22,8 +20,9 @@ if TYPE_CHECKING:
     from gguf import GGMLQuantizationType
 
 
-def _read_tensors(path: Path, load: Callable[[Path], dict[str, Tensor]]) -> StateDict:
-    tensors = load(path)
+def read_tensors(path: Path) -> StateDict:
+    """Of safetensors or torch's own format."""
+    tensors = dict(map_tensors(path))
     state_dict: dict[str, Tensor | QuantizedWeight] = {}
     for name, tensor in tensors.items():
         is_weight = name.endswith(".weight")
@@ -135,12 +134,6 @@ def _check_no_extra_blocks(path: Path, state_dict: StateDict, converter: NameCon
 
 
 def file_weights(path: Path, converter: NameConverter) -> Weights:
-    if path.suffix.lower() == ".gguf":
-        read = _gguf_reader(path)
-    elif path.suffix.lower() in pickled.SUFFIXES:
-        read = partial(_read_tensors, path, pickled.read_pickled)
-    else:
-        check_tensor_file(path)
-        read = partial(_read_tensors, path, load_file)
+    read = _gguf_reader(path) if path.suffix.lower() == ".gguf" else partial(read_tensors, path)
     _check_no_extra_blocks(path, read(), converter)
     return Weights(str(path), lambda: _with_diffusers_names(read(), converter))

@@ -23,7 +23,14 @@ from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import FP8, QuantizedWeight
 from fastvideo_cli.weights.single_file import file_weights
 
-FILE_SETTINGS = ("transformer_path", "transformer_path_2", "lora_path", "lora_path_2")
+REPLACING_SETTINGS = {  # by the component whose weights each names
+    "transformer": "transformer_path",
+    "transformer_2": "transformer_path_2",
+    "text_encoder": "text_encoder_path",
+    "vae": "vae_path",
+}
+FILE_SETTINGS = (*REPLACING_SETTINGS.values(), "lora_path", "lora_path_2")
+TAKE_FOLDERS = ("text_encoder_path", "vae_path")
 HUB_FILE = re.compile(
     r"(?:https://huggingface\.co/)?"
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)/"
@@ -43,13 +50,19 @@ def file_sources(settings: Settings, name: str) -> tuple[str, ...]:
 
 
 def _check_suffix(file: str, source: str, setting: str) -> None:
-    suffixes = (".safetensors",) if setting.startswith("lora") else (".safetensors", ".gguf", *pickled.SUFFIXES)
-    if not file.lower().endswith(suffixes):
+    suffixes = [".safetensors"]
+    if setting.startswith("transformer"):
+        suffixes.append(".gguf")
+    if not setting.startswith("lora"):
+        suffixes += pickled.SUFFIXES
+    if not file.lower().endswith(tuple(suffixes)):
         raise InputError(f"{flag(setting)} {source} must be a {' or '.join(suffixes)} file.")
 
 
 def locate(source: str, setting: str, fetch: bool) -> Path | None:
     """A local file, or one on the Hub as owner/repo/file or by its URL. None for a Hub file without `fetch`."""
+    if setting in TAKE_FOLDERS and Path(source).is_dir():
+        return Path(source)
     if Path(source).is_file():
         _check_suffix(source, source, setting)
         return Path(source)

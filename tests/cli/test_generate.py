@@ -13,8 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fastvideo_cli.engine import delivery, engine
-from fastvideo_cli.outputs.video import write_mp4
+from fastvideo_cli.engine import engine
+from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.parallel import devices
 from tests.support import tiny
 from tests.support.oracle import BASE, call, error, record, stock, stock_pipeline
@@ -59,12 +59,10 @@ def test_help_imports_no_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-def test_the_frames_are_stocks(generate, model, monkeypatch):
-    written = []
-    monkeypatch.setattr(delivery, "write_mp4", lambda *args: (written.append(args[1]), write_mp4(*args)))
+def test_the_frames_are_stocks(generate, model, frames):
     generate()
     expected = call(stock_pipeline(model()), output_type="np", **SMALL)[0] * 255
-    assert np.abs(written[0].numpy() - expected).max() < 0.51 < expected.std()
+    assert np.abs(frames[0] - expected).max() < 0.51 < expected.std()
 
 
 @pytest.mark.parametrize(("asked", "made"), [(1, 1), (2, 1), (15, 17), (16, 17)])
@@ -103,13 +101,12 @@ def test_running_again_skips_renames_or_refuses(generate, model):
 
 
 def test_a_failed_write_leaves_the_old_video_and_nothing_else(generate, monkeypatch):
-    def fill_the_disk(path, *_):
-        path.write_bytes(b"half")
+    def fill_the_disk(_writer):
         raise OSError(28, "No space left on device")
 
     generate(output_path="out/x.mp4")
     before = {path.name: path.read_bytes() for path in Path("out").glob("x.*")}
-    monkeypatch.setattr(delivery, "write_mp4", fill_the_disk)
+    monkeypatch.setattr(VideoWriter, "finish", fill_the_disk)
     assert "No space left" in generate(output_path="out/x.mp4", seed=1, overwrite=True, status=1).stderr
     assert {path.name: path.read_bytes() for path in Path("out").iterdir() if path.suffix != ".journal"} == before
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from fastvideo_cli.engine import delivery
 from fastvideo_cli.engine.decode import decode
 from fastvideo_cli.messages import RunError
 from fastvideo_cli.models.decoding import Tiles, to_bytes
 from fastvideo_cli.models.hunyuan import HunyuanVideo
 from fastvideo_cli.models.wan_vae import Strips
+from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.parallel.mesh import Mesh
 from tests.support import tiny
 from tests.support.oracle import BASE, ours, record
@@ -49,8 +49,8 @@ def test_tiles_of_a_local_decoder_blend_to_the_whole(size):
 
 def frames_made(folder, settings):
     HunyuanVideo.decode_tile = 32
-    written, write = [], delivery.write_mp4
-    delivery.write_mp4 = lambda *args: (written.append(args[1].numpy()), write(*args))
+    written, write = [], VideoWriter.write
+    VideoWriter.write = lambda *args: (written.append(args[1].numpy()), write(*args))
     ours(folder, settings, decode=True)
     return written
 

@@ -46,7 +46,7 @@ def test_it_resolves_by_device(caplog, hardware, precision, compiles, vae, reaso
 def test_every_model_takes_it_and_keeps_any_trained_attention(add_on):
     for name in preset_files().keys() - {"fast", "fastest", "four-steps"}:
         plain, faster = settings_on(H100, name), settings_on(H100, name, add_on)
-        keeps_its_own = any(word in name for word in ("fastwan", "vsa", "sana"))
+        keeps_its_own = any(word in name for word in ("fastwan", "vsa", "sana")) or plain.chunk_frames
         wanted = plain.attention if keeps_its_own else "topk"
         assert (faster.attention, faster.vsa_sparsity, faster.compile) == (wanted, plain.vsa_sparsity, True), name
         assert not (faster.timesteps and faster.cache_threshold)

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.engine import delivery, engine
+from fastvideo_cli.engine import delivery
+from fastvideo_cli.outputs.video import VideoWriter, engine
 from tests.support import tiny
 from tests.support.oracle import BASE, record
 from tests.support.ranks import command, on_ranks
@@ -91,9 +92,8 @@ def test_names_that_would_collide_are_refused(generate, more, message):
 
 
 def test_a_failing_video_does_not_stop_the_others(generate, monkeypatch):
-    write = delivery.write_mp4
     monkeypatch.setattr(
-        delivery, "write_mp4", lambda path, frames, fps, crf: write(path, frames, fps // (crf - 20), crf)
+        delivery, "VideoWriter", lambda url, name, fps, crf: VideoWriter(url, name, fps // (crf - 20), crf)
     )
     result = generate(jobs=write_jobs(*({"prompt": "a fox", "crf": crf} for crf in (21, 20, 22))), status=1)
     assert len(result.stdout.splitlines()) == 2 and "line 2: ZeroDivisionError" in result.stderr

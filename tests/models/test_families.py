@@ -10,23 +10,15 @@ from tokenizers import ByteLevelBPETokenizer
 
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.tokens import TokenLayout
-from fastvideo_cli.engine import delivery
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.weights.files import load_small_component
+from fastvideo_cli.weights.components import load_small_component
 from tests.support.oracle import error, latents_of, ours, random_windows, write_strategy
 from tests.support.pretend_cuda import on_pretend_gpu
 from tests.support.ranks import on_ranks
 from tests.support.variants import FAMILIES, VARIANTS
 
 TILE = (1, 2, 2)
-
-
-@pytest.fixture
-def frames(monkeypatch):
-    written, write = [], delivery.write_mp4
-    monkeypatch.setattr(delivery, "write_mp4", lambda *args: (written.append(args[1].numpy()), write(*args)))
-    return written
 
 
 @pytest.mark.parametrize("name", VARIANTS)

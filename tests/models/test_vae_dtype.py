@@ -13,15 +13,6 @@ from tests.support.variants import Variant
 TINY = {"height": 32, "width": 32, "num_frames": 5}
 
 
-@pytest.fixture
-def frames(monkeypatch):
-    written = []
-    monkeypatch.setattr(
-        "fastvideo_cli.engine.delivery.write_mp4", lambda path, video, *_: (written.append(video.numpy()), path.touch())
-    )
-    return written
-
-
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_wan_encodes_an_image_in_fp32_and_decodes_in_the_narrow_dtype(model, frames, name, dtype):
     variant = Variant("wan-experts-i2v", TINY, images=("image",))

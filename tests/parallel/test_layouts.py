@@ -63,7 +63,7 @@ def in_each(layouts, folder, settings, videos, decode=False):
         ("wan-many-heads", 2),
     ]
     + [(name, 2) for name in ("wan-experts-i2v", "wan-i2v", "cog-1.5-i2v", "hunyuan-1.5", "ltx-image")]
-    + [("sana", 2), ("sana", 4), ("stepvideo", 2), ("stepvideo", 3)],
+    + [("sana", 2), ("sana", 4), ("stepvideo", 2), ("stepvideo", 3), ("ltx-2", 2), ("ltx-2", 3), ("vace", 2)],
 )
 @pytest.mark.slow
 def test_every_layout_equals_one_rank(model, alone, name, size):

@@ -70,7 +70,7 @@ def test_every_presets_real_shapes_trace(preset):
         job.settings,
     )
     assert run.vae_shape[2:] == (
-        36 if "stepvideo" in preset else (settings.num_frames - 1) // time + 1,
+        36 if "stepvideo" in preset else settings.chunk_frames or (settings.num_frames - 1) // time + 1,
         settings.height // space,
         settings.width // space,
     )

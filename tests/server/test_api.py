@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.oracle import BASE, record, stock_pipeline
 from tests.support.serving import WAIT, serving, until
 from tests.support.variants import SMALL, VARIANTS
+from tests.support.videos import as_images, random_frames, write_video
 from tests.support.weight_files import write_lora
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -161,7 +162,7 @@ def test_json_and_typed_text_are_read_like_a_form(server):
         ({"size": "8000x16"}, "4096 pixels a side"),
         ({"size": "4096x4096", "num_frames": 81}, "over the limit of 268,435,456"),
         ({"seconds": "nan"}, "above 0"),
-        ({"seconds": "9999"}, "num_frames (from seconds)"),
+        ({"seconds": "9999"}, "159,985 frames"),
         ({"num_inference_steps": 201}, "the limit is 200"),
         ({"guidance_scale_2": 2}, "guidance_scale_2 does not apply"),
     ],
@@ -228,3 +229,24 @@ def test_images_are_uploaded_and_a_key_guards_everything_but_health_and_the_page
             ({"input_reference": huge.getvalue()}, "9000 × 9000 pixels"),
         ]:
             assert message in server.create(400, files=upload)["error"]["message"]
+
+
+def test_videos_masks_and_references_are_uploads_and_the_format_is_a_field(model, fastvideo):
+    paths = {"control_video": write_video("control.mkv", random_frames(17)), "mask": "0.png"}
+    for number, image in enumerate(as_images(random_frames(3))):
+        image.save(f"{number}.png")
+    uploads = [*paths.items(), ("reference_image", "1.png"), ("reference_image", "2.png")]
+    files = [(field, Path(path).read_bytes()) for field, path in uploads]
+    settings = BASE | SMALL | {"model_path": model("vace")}
+    flags = {f"{field}_path": path for field, path in paths.items()} | {"reference_image_path": ["1.png", "2.png"]}
+    fastvideo("generate", **settings, **flags, segments=2, seed=3, output_path="x.webm")
+    with serving(settings) as server:
+        video = server.ended(server.create(files=files, segments=2, seed=3, output_format="webm"))
+        reply = server.http.get(f"/v1/videos/{video['id']}/content")
+        assert (reply.content, reply.headers["content-type"]) == (Path("x.webm").read_bytes(), "video/webm")
+        assert video["seconds"] == "1" and server.http.delete(f"/v1/videos/{video['id']}").status_code == 200
+        assert not list(server.path(video).parent.glob("video_*"))
+
+        assert "uploaded file" in server.create(400, extend="control.mkv")["error"]["message"]
+        assert "extend is not an mp4" in server.create(400, files={"extend": b"#EXTM3U"})["error"]["message"]
+        assert "the limit is 4,097" in server.create(400, segments=1000)["error"]["message"]

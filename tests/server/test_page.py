@@ -184,3 +184,14 @@ def test_another_sites_page_gets_nothing(open_page, model):
         assert len(server.http.get("/v1/videos").json()["data"]) == 1
         assert open_page(server.url).evaluate(OTHER_SITE, [server.url, video["id"]]) == ["read", "read"]
         other_site.shutdown()
+
+
+def test_a_video_plays_with_its_sound_and_a_gif_shows_as_a_picture(open_page, model):
+    with serving(VARIANTS["ltx-2"].ours() | {"model_path": model("ltx-2")}) as server:
+        server.ended(server.create(output_format="gif"))
+        server.ended(server.create())
+        page = open_page(server.url)
+        player = page.locator("video:visible")
+        until(lambda: player.evaluate("video => video.webkitAudioDecodedByteCount > 0 && video.currentTime > 0"))
+        assert player.evaluate("video => video.duration") == pytest.approx(17 / 12, abs=1 / 12)
+        expect(page.get_by_alt_text("The video", exact=True)).to_have_js_property("naturalWidth", 160)

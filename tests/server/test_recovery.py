@@ -183,7 +183,7 @@ def test_what_format_1_stored_still_opens():
         assert (completed["status"], completed["prompt"], completed["seed"]) == ("completed", "lava drifting up", 1)
         assert failed["error"]["code"] == "rank_died" and failed["lora"] == ["ink"]
         order = server.runner.store.order_of(server.runner.store.get(failed["id"]))
-        assert order.images["image_path"].startswith(b"\x89PNG") and order.loras == {"ink": 0.5}
+        assert order.uploads["image_path"][0].startswith(b"\x89PNG") and order.loras == {"ink": 0.5}
         assert server.create(headers={"Idempotency-Key": "third"})["id"] == queued["id"]
         assert record(server.path(server.ended(queued)))["settings"]["window"] == [1, 1, 1]
 

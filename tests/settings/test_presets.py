@@ -170,11 +170,7 @@ def test_a_length_that_cogvideox_is_not_made_for_is_kept_with_a_notice(preset, f
     assert advice in caplog.text if advice else "Keeping" not in caplog.text
 
 
-def test_a_record_older_than_timed_decoding_decodes_at_timestep_zero(fastvideo, model, monkeypatch):
-    frames = []
-    monkeypatch.setattr(
-        "fastvideo_cli.engine.delivery.write_mp4", lambda path, video, *_: (frames.append(video.numpy()), path.touch())
-    )
+def test_a_record_older_than_timed_decoding_decodes_at_timestep_zero(fastvideo, model, frames):
     folder, size = model("ltx-timed-vae"), {"height": 64, "width": 64, "num_frames": 9}
     notices = fastvideo("generate", model_path=folder, output_path="new.mp4", **BASE | size).stderr
     old = record("new.mp4")

@@ -48,7 +48,7 @@ class Served:
         return until(lambda: (now := self.status(video))["status"] in ("completed", "failed") and now)
 
     def path(self, video):
-        return self.runner.store.video_path(video["id"])
+        return self.runner.store.folder / f"{video['id']}.{video['output_format']}"
 
     def kill_rank(self):
         ranks = self.runner.pool.load()

@@ -15,6 +15,7 @@ from diffusers import (
     WanPipeline,
     WanTransformer3DModel,
 )
+from diffusers.pipelines.ltx2 import LTX2Vocoder
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
@@ -101,6 +102,12 @@ def wan_ti2v_vae(**config):
     return wan_vae(
         is_residual=True, patch_size=2, in_channels=12, out_channels=12, scale_factor_spatial=16, base_dim=4, **config
     )
+
+
+def vace():
+    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 64}
+    transformer = diffusers.WanVACETransformer3DModel(**HEADS, **sizes, vace_layers=[0, 1], vace_in_channels=72)
+    return wan(diffusers.WanVACEPipeline, transformer=sensitive(transformer))
 
 
 def t5():
@@ -190,6 +197,42 @@ def ltx_condition():
     return diffusers.LTXConditionPipeline(**components | {"scheduler": FlowMatchEulerDiscreteScheduler()})
 
 
+def ltx2(later=False):
+    """`later` has what 2.3 adds."""
+    added = dict.fromkeys(("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod"), later)
+    transformer = diffusers.LTX2VideoTransformer3DModel(
+        **HEADS | added | {"perturbed_attn": later, "rope_type": "interleaved" if later else "split"},
+        **{"in_channels": 8, "out_channels": 8, "cross_attention_dim": 48, "caption_channels": 16},
+        **{"audio_in_channels": 4, "audio_out_channels": 4, "audio_cross_attention_dim": 24},
+        **{"audio_num_attention_heads": 3, "audio_attention_head_dim": 8},
+    )
+    connector = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "num_learnable_registers": 4}
+    connectors = {f"{stream}_connector_{key}": n for stream in ("video", "audio") for key, n in connector.items()}
+    vae = diffusers.AutoencoderKLLTX2Video(
+        latent_channels=8,
+        block_out_channels=(8, 8, 16, 16),
+        decoder_block_out_channels=(8, 16, 32),
+        layers_per_block=(1,) * 5,
+        decoder_layers_per_block=(1,) * 4,
+        spatial_compression_ratio=32,
+        temporal_compression_ratio=8,
+    )
+    audio_vae = diffusers.AutoencoderKLLTX2Audio(base_channels=4, num_res_blocks=1, latent_channels=2, mel_bins=8)
+    for part in (vae, audio_vae):
+        part.latents_mean.normal_(), part.latents_std.uniform_(0.5, 2)
+    vocoder = LTX2Vocoder(in_channels=16, hidden_channels=64, resnet_kernel_sizes=[3], resnet_dilations=[[1]])
+    return diffusers.LTX2Pipeline(
+        tokenizer=tokenizer(),
+        text_encoder=transformers.Gemma3TextModel(transformers.Gemma3TextConfig(**DECODER, head_dim=8)),
+        connectors=sensitive(diffusers.LTX2TextConnectors(caption_channels=16, text_proj_in_factor=4, **connectors)),
+        transformer=sensitive(transformer),
+        vae=vae,
+        audio_vae=audio_vae,
+        vocoder=vocoder,
+        scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+    )
+
+
 def sana():
     cross = {"num_cross_attention_heads": 3, "cross_attention_head_dim": 16, "cross_attention_dim": 48}
     transformer = diffusers.SanaVideoTransformer3DModel(
@@ -226,6 +269,9 @@ MODELS = {
     "ltx": ltx,
     "ltx-timed-vae": lambda: ltx(timestep_conditioning=True),
     "ltx-condition": ltx_condition,
+    "ltx-2": ltx2,
+    "ltx-2.3": lambda: ltx2(later=True),
+    "vace": vace,
     "sana": sana,
     "stepvideo": lambda: TinyStepVideo(sensitive),
     "stepvideo-wide": lambda: TinyStepVideo(sensitive, head_dim=128, resnets=2),

@@ -64,6 +64,7 @@ LTX = {"height": 96, "width": 160, "num_frames": 17, "fps": 12}
 DECODE_NOISE = {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
 Cog = partial(Variant, calls_per_step=1, text_first=True)
 Ltx = partial(Variant, calls_per_step=1, renamed={"fps": "frame_rate"})
+Ltx2 = partial(Variant, renamed={"fps": "frame_rate"}, rope=False)  # its tables are made from sharded coordinates
 VARIANTS = {
     "wan-i2v": Variant("wan-i2v", SMALL | {"max_sequence_length": 512}, FEW, IMAGE),
     "wan-first-last": Variant("wan-first-last", SMALL | {"max_sequence_length": 512}, FEW, BOTH),
@@ -92,6 +93,11 @@ VARIANTS = {
     "ltx": Ltx("ltx", LTX, FEW),
     "ltx-image": Ltx("ltx-timed-vae", LTX, FEW, IMAGE, "LTXImageToVideoPipeline", stock_only=DECODE_NOISE),
     "ltx-condition": Ltx("ltx-condition", LTX, FEW, IMAGE, stock_only=DECODE_NOISE),
+    "ltx-2": Ltx2("ltx-2", LTX, FEW, stock_only={"stg_scale": 0, "audio_stg_scale": 0}),
+    "ltx-2.3-image": Ltx2(
+        "ltx-2.3", LTX | {"stg_scale": 0.0}, FEW, IMAGE, "LTX2ImageToVideoPipeline", stock_only={"audio_stg_scale": 0}
+    ),
+    "vace": Variant("vace", SMALL, FEW, calls_per_step=4),  # two runs through Wan's windows in each of two calls
     "sana": Variant(
         "sana",
         {"height": 64, "width": 96, "num_frames": 9},
@@ -102,4 +108,14 @@ VARIANTS = {
     ),
     "stepvideo": Variant("stepvideo", SMALL | {"num_frames": 17}, FEW, loader=plain_pipeline),
 }
-FAMILIES = ["wan-i2v", "wan-ti2v-image", "cog-1.5-i2v", "hunyuan", "hunyuan-1.5", "ltx-image", "sana", "stepvideo"]
+FAMILIES = [
+    "wan-i2v",
+    "wan-ti2v-image",
+    "cog-1.5-i2v",
+    "hunyuan",
+    "hunyuan-1.5",
+    "ltx-image",
+    "ltx-2.3-image",
+    "sana",
+    "stepvideo",
+]

@@ -58,8 +58,7 @@ class StepVideo(Family):
             "negative_prompt": NEGATIVE_PROMPT,
         }
 
-    @property
-    def frame_counts(self) -> FrameCounts:
+    def frame_counts(self, from_video: bool = False) -> FrameCounts:
         return FrameCounts(step=FRAMES, extra=0)
 
     def latent_frames(self, frames: int) -> int:

@@ -3,6 +3,9 @@
 import { call } from "./api.js";
 import { canPlayLive, playLive } from "./live.js";
 
+// What stands for a format that a browser's player does not take.
+const PICTURES = { gif: "video", webp: "video", mov: "thumbnail" };
+
 export const isUnfinished = (video) => video.status === "queued" || video.status === "in_progress";
 
 function setText(element, text) {
@@ -127,11 +130,21 @@ export class Card {
 
   async #play() {
     await this.#live; // which goes on playing, unless it broke off
+    if (this.video.output_format in PICTURES) return this.#showPicture(PICTURES[this.video.output_format]);
     if (!this.#live) {
       const url = await this.#contentUrl();
       if (this.player.src !== url) this.player.src = url;
     }
     this.#showPlayer();
+  }
+
+  async #showPicture(variant) {
+    if (this.image.alt === "The video") return;
+    const response = await call(`${this.path}/content?variant=${variant}`);
+    URL.revokeObjectURL(this.image.src);
+    this.image.src = URL.createObjectURL(await response.blob());
+    this.image.alt = "The video";
+    this.image.hidden = false;
   }
 
   #showPlayer() {
@@ -144,7 +157,7 @@ export class Card {
   async #download() {
     const link = document.createElement("a");
     link.href = await this.#contentUrl();
-    link.download = `${this.video.id}.mp4`;
+    link.download = `${this.video.id}.${this.video.output_format}`;
     link.click();
   }
 

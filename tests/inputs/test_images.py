@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from fastvideo_cli.jobs import images
+from fastvideo_cli.inputs import images
 from fastvideo_cli.messages import InputError
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)

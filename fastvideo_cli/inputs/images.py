@@ -10,14 +10,12 @@ from urllib import request
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from fastvideo_cli.messages import InputError, flag, times
+from fastvideo_cli.messages import InputError, times
 from fastvideo_cli.settings.documents import MIB, read_up_to
 
 FORMATS = ("JPEG", "PNG", "WEBP")
 MAX_IMAGE_BYTES = 256 * MIB
 MAX_IMAGE_PIXELS = 1 << 27
-# By setting: what stands for the path of an image that has none.
-IN_MEMORY = {"image_path": "<image>", "last_image_path": "<last image>"}
 
 
 class HttpsOnly(request.HTTPRedirectHandler):
@@ -41,9 +39,6 @@ def _open(source: str) -> IO[bytes]:
 
 
 def fetch(source: str) -> bytes:
-    if source in IN_MEMORY.values():
-        setting = next(name for name, stand_in in IN_MEMORY.items() if stand_in == source)
-        raise InputError(f"The record's {source} was not read from a file. Give it again, with {flag(setting)}.")
     if "://" in source and not is_url(source):
         raise InputError(f"{source}: an image's URL must begin with https://.")
     try:
@@ -73,7 +68,7 @@ def _to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:
         return image
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     icc_profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips
         grey = np.asarray(image) / 257  # 65535 / 255
@@ -94,17 +89,26 @@ def open_image(data: bytes, source: str) -> Image.Image:
             image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:
             raise ValueError(f"its {times(*image.size)} pixels are over the limit of {MAX_IMAGE_PIXELS:,}")
-        return _to_rgb(ImageOps.exif_transpose(image))
+        return to_rgb(ImageOps.exif_transpose(image))
     except Image.UnidentifiedImageError:
         raise InputError(f"{source} is not a JPEG, PNG or WebP image.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the image {source}: {error}.") from None
 
 
+def is_still(file: IO[bytes]) -> bool:
+    """Whether it is one picture of our formats, by its header."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            return not getattr(Image.open(file, formats=FORMATS), "is_animated", False)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        return not isinstance(error, Image.UnidentifiedImageError)
+
+
 def to_file(image: Image.Image) -> bytes:
     """A PNG that `open_image` reads as the frame that a viewer would show of `image`."""
     file = io.BytesIO()
-    _to_rgb(ImageOps.exif_transpose(image)).save(file, "PNG", compress_level=1, icc_profile=None)
+    to_rgb(ImageOps.exif_transpose(image)).save(file, "PNG", compress_level=1, icc_profile=None)
     return file.getvalue()
 
 

@@ -1,0 +1,54 @@
+"""Read a job's input videos, on the replica's first rank."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from fastvideo_cli.inputs import images
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.family import Pictures
+from fastvideo_cli.outputs.sound import Sound
+
+FRAMES_AT_ONCE = 16  # of a video that is extended
+
+
+def _fitted_frames(job: Job, name: str, first: int, count: int) -> Iterator[Image]:
+    settings, clip = job.settings, job.inputs.clips[name]
+    read = 0
+    for frame in clip.frames(settings.fps, first, count):
+        yield images.fit(frame, settings.height, settings.width)
+        read += 1
+    if read < count:
+        raise InputError(f"{clip.source} has become shorter since it was checked.")
+
+
+def read_pictures(job: Job, first_frame: int) -> Pictures:
+    """The inputs of the segment that begins at this frame of the guiding clips."""
+    guiding = [name for name in job.inputs.clips if name != "extend"]
+    clips = {name: list(_fitted_frames(job, name, first_frame, job.settings.num_frames)) for name in guiding}
+    references = {"reference_image": list(job.inputs.references)} if job.inputs.references else {}
+    return {**job.inputs.images, **clips, **references}
+
+
+def read_soundtrack(job: Job, first_frame: int, rate: int) -> Sound:
+    """That segment's."""
+    settings, inputs = job.settings, job.inputs
+    if not inputs.soundtrack:
+        return Sound.silence(rate)
+    clip = inputs.clips[inputs.soundtrack]
+    return Sound(clip.sound(first_frame / settings.fps, settings.num_frames / settings.fps, rate), rate)
+
+
+def read_extended(job: Job, rate: int | None) -> Iterator[tuple[Tensor, Sound | None]]:
+    """The video that `--extend` names, a few frames at a time."""
+    fps, count = job.settings.fps, job.inputs.extended_frames
+    sound = Sound(job.inputs.clips["extend"].sound(0, count / fps, rate), rate) if rate else None
+    frames = _fitted_frames(job, "extend", 0, count)
+    for first in range(0, count, FRAMES_AT_ONCE):
+        pixels = torch.from_numpy(np.stack([np.asarray(frame) for frame in islice(frames, FRAMES_AT_ONCE)]))
+        yield pixels, sound.of_frames(first, len(pixels), fps) if sound else None

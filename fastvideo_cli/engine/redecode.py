@@ -1,0 +1,120 @@
+"""Saved latents to a video, with nothing loaded but the decoders."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import torch
+from einops import EinopsError
+from torch import Tensor
+
+from fastvideo_cli.engine.components import Components, load_weighted
+from fastvideo_cli.engine.decode import decode_frames, decode_sound
+from fastvideo_cli.jobs.resolve import resolve, resolve_machine
+from fastvideo_cli.messages import InputError, flag, notice, times
+from fastvideo_cli.models import detect
+from fastvideo_cli.models.checkpoint import SOUND_DECODERS, WEIGHTED, Checkpoint, components_of, open_checkpoint
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.outputs.files import atomic, check_new
+from fastvideo_cli.outputs.formats import FORMATS, format_of
+from fastvideo_cli.outputs.frames import FrameSaver
+from fastvideo_cli.outputs.latents import LatentsFile, SavedLatents
+from fastvideo_cli.outputs.sound import Sound
+from fastvideo_cli.outputs.target import check_extras, named_file
+from fastvideo_cli.outputs.video import VideoWriter
+from fastvideo_cli.parallel.devices import check_device, claim_device
+from fastvideo_cli.parallel.mesh import Mesh
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.schema import DECODING, Settings
+from fastvideo_cli.weights.files import check_components, download
+from fastvideo_cli.weights.spec import locate
+
+# What else of a video's settings says what its latents hold.
+SHAPING = ("height", "width", "preset_size", "num_frames", "chunk_frames", "seed", "dtype", "recorded_inputs")
+
+
+def _settings(overrides: Overrides, family: Family) -> Settings:
+    kept = {name: value for name, value in overrides.items() if name in (*DECODING, *SHAPING)}
+    settings = resolve(resolve_machine(kept), family)
+    is_exact = "recorded_inputs" in overrides  # CogVideoX 1.5's lengths differ with an input video
+    return settings.model_copy(update={"num_frames": overrides["num_frames"]}) if is_exact else settings
+
+
+def _load_decoders(checkpoint: Checkpoint, family: Family, settings: Settings, device: torch.device) -> Components:
+    weighted = [name for name in components_of(family.index) if name.startswith(WEIGHTED)]
+    decoders = [name for name in weighted if name in ("vae", *SOUND_DECODERS)]
+    unread = [name for name in weighted if name not in decoders or (name == "vae" and settings.vae_path)]
+    download(checkpoint, replaced=unread)
+    check_components(checkpoint, replaced=unread)
+    vae_file = locate(settings.vae_path, "vae_path", fetch=True) if settings.vae_path else None
+    files = {"vae_path": [vae_file]} if vae_file else {}
+    return {name: load_weighted(name, checkpoint, family, settings, files, device) for name in decoders}
+
+
+def _check_fits(path: Path, latents: Tensor, vae: torch.nn.Module, family: Family, settings: Settings) -> None:
+    scale = family.compression[1]
+    frames = family.latent_frames(settings.num_frames)
+    expected = 1, family.latent_channels(vae), frames, settings.height // scale, settings.width // scale
+    try:
+        fits = family.vae_input(vae, latents, settings, torch.Generator()).shape == expected
+    except (RuntimeError, EinopsError):
+        fits = False
+    if not fits:
+        size = times(settings.height, settings.width, settings.num_frames)
+        raise InputError(
+            f"{path} holds {times(*latents.shape)} latents, which are not {family.name}'s for {size}. "
+            "Give their video's record with --config."
+        )
+
+
+def _decode(
+    segments: list[SavedLatents], decoders: Components, family: Family, settings: Settings, device: torch.device
+) -> Iterator[tuple[Tensor, Sound | None]]:
+    for index, (latents, audio, noise) in enumerate(segments):
+        generator = torch.Generator("cpu").manual_seed(settings.seed)
+        if noise is not None:
+            generator.set_state(noise[0].clone())
+        frames, _ = decode_frames(decoders["vae"], latents.to(device), family, settings, generator, Mesh(device))
+        assert frames is not None
+        sound = None if audio is None else decode_sound(decoders, audio.to(device), family)
+        repeated = min(index, 1)
+        yield frames[repeated:], sound.of_frames(repeated, len(frames) - repeated, settings.fps) if sound else None
+
+
+def _announce_losses(file: LatentsFile, overrides: Overrides, settings: Settings) -> None:
+    for name in ("video_path", "control_video_path", "extend"):
+        if name in overrides:
+            notice(f"Latents hold no frames or sound of {flag(name)}, so those are left out.")
+    if settings.decode_noise_scale and file.segments[0].generator is None:
+        notice("These latents do not hold the noise for decoding, so the frames will differ slightly from the first.")
+    if file.segments[0].audio is not None and not FORMATS[format_of(settings)].sound_codec:
+        notice(f"A .{format_of(settings)} file holds no sound, so that is left out.")
+
+
+@torch.no_grad()
+def decode_file(path: Path, file: LatentsFile, overrides: Overrides) -> Path:
+    """Gives the video's path. In a folder, it is named after the latents."""
+    checkpoint = open_checkpoint(overrides["model_path"])
+    family = detect(checkpoint.configs, checkpoint.source)
+    settings = _settings(overrides, family)
+    name = format_of(settings)
+    video = named_file(settings.output_path) or Path(settings.output_path, f"{path.stem}.{name}")
+    check_new(video, settings.overwrite, inputs=[path])
+    frames_key = f"decoded from {path}"
+    check_extras(settings, frames_key, taken={video})
+    check_device(settings.device, 1)
+    device = claim_device(settings.device)
+    decoders = _load_decoders(checkpoint, family, settings, device)
+    _check_fits(path, file.segments[0].latents.to(device), decoders["vae"], family, settings)
+    _announce_losses(file, overrides, settings)
+
+    pngs = FrameSaver(Path(settings.save_frames), frames_key) if settings.save_frames else None
+    with atomic(video) as partial, closing(VideoWriter(str(partial), name, settings.fps, settings.crf)) as writer:
+        for frames, sound in _decode(file.segments, decoders, family, settings, device):
+            writer.write(frames, sound)
+            if pngs:
+                pngs.write(frames)
+        writer.finish()
+    if pngs:
+        pngs.finish()
+    return video

@@ -1,0 +1,174 @@
+"""The path of any video that is not causal. Most are one segment; a longer one chains several, frame to frame."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from PIL import Image
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fastvideo_cli.attention.strategy import to_ours
+from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.engine.decode import decode_sound
+from fastvideo_cli.engine.footage import FRAMES_AT_ONCE, read_extended, read_soundtrack
+from fastvideo_cli.engine.record import LatentsHash, Made
+from fastvideo_cli.engine.run import Run
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.parts import prompts_by_part
+from fastvideo_cli.messages import warn
+from fastvideo_cli.outputs.files import write_bytes
+from fastvideo_cli.outputs.journal import Entry, finished_segments
+from fastvideo_cli.outputs.latents import SavedLatents, save_latents
+from fastvideo_cli.outputs.sound import Sound
+
+if TYPE_CHECKING:
+    from fastvideo_cli.engine.engine import Engine
+
+
+class Segment(NamedTuple):
+    """Finished, on the replica's first rank."""
+
+    latents: SavedLatents
+    frames: Tensor
+    sound: Sound | None
+
+    def as_entry(self) -> Entry:
+        samples = torch.from_numpy(self.sound.samples) if self.sound else None
+        tensors = self.frames, samples, *self.latents
+        return Entry([torch.empty(0) if x is None else x.contiguous() for x in tensors], windows={})
+
+    @classmethod
+    def of_entry(cls, entry: Entry, sample_rate: int | None) -> Segment:
+        frames, samples, latents, *optional = entry.predictions
+        sound = Sound(samples.numpy(), sample_rate) if sample_rate else None
+        return cls(SavedLatents(latents, *(x if x.numel() else None for x in optional)), frames, sound)
+
+
+class Chain:
+    """Every rank of the replica makes the same calls. Only the first holds frames, of one segment at a time."""
+
+    def __init__(self, engine: Engine, run: Run) -> None:
+        self.engine = engine
+        self.run = run
+        self.job = run.job
+        self.ranks = engine.mesh.replica
+        self._sample_rate = self.job.sample_rate(engine.family)
+        self._finished = finished_segments(run.workspace, self.job.key) if run.workspace else None
+        self._last_frame: Image.Image | None = None
+        self._hash = LatentsHash()
+        self._to_save: list[SavedLatents] = []
+
+    def make(self) -> Made:
+        settings = self.job.settings
+        self._deliver_extended()
+        last = settings.segments - 1
+        kept = self.ranks.run_on_rank0(self._count_kept)
+        for index in range(kept):
+            self._deliver(self.ranks.run_for_rank0(partial(self._read_kept, index)))
+        resumed_steps = kept * settings.denoising_steps
+        for index in range(kept, last):
+            resumed_steps += self._make_segment(index)[0].replayed_steps
+        generation, tiles = self._make_segment(last)
+        return Made(generation, str(self._hash), tiles, earlier_resumed_steps=resumed_steps)
+
+    def _make_segment(self, index: int) -> tuple[Generation, int]:
+        """Also gives the number of pieces that it was decoded in."""
+        engine, job = self.engine, self._job_of(index)
+        settings = job.settings
+        first_frame = index * (settings.num_frames - 1)
+        is_last = index == settings.segments - 1
+        generation = self.run.generation(job, index)
+        latents = engine.denoise(job, generation, self.run.stages, first_frame)
+        noise = generation.generator.get_state()[None] if settings.decode_noise_scale else None
+        saved = SavedLatents(latents.video, latents.audio, noise)
+        if is_last:  # before decoding, which may fail
+            self.ranks.run_on_rank0(lambda: self._save_extras(saved, generation))
+
+        with self.run.stages("decode"):
+            frames, tiles = engine.decode(latents, settings, generation.generator)
+            sound = self.ranks.run_for_rank0(lambda: self._sound_of(latents.audio, first_frame))
+        segment = None if frames is None else Segment(saved, frames, sound)
+        if not is_last:  # which keeps its steps instead, since the record needs its `Generation`
+            self.ranks.run_on_rank0(lambda: self._keep(index, segment))
+        self._deliver(segment)
+        return generation, tiles
+
+    def _job_of(self, index: int) -> Job:
+        job, settings = self.job, self.job.settings
+        prompts = prompts_by_part(settings, job.parts(self.engine.family))
+        prompt = prompts[max(part for part in prompts if part <= index)]
+        images = dict(job.inputs.images)
+        if last_frame := self.ranks.run_on_rank0(lambda: self._last_frame):
+            images["image"] = last_frame
+        if index < settings.segments - 1:
+            images.pop("last_image", None)
+        settings = settings.model_copy(update={"prompt": prompt, "seed": (settings.seed + index) % 2**63})
+        return replace(job, settings=settings, inputs=replace(job.inputs, images=images))
+
+    def _sound_of(self, latents: Tensor | None, first_frame: int) -> Sound | None:
+        if latents is not None:
+            return decode_sound(self.engine.components, latents, self.engine.family)
+        return read_soundtrack(self.job, first_frame, self._sample_rate) if self._sample_rate else None
+
+    # Delivering
+
+    def _deliver_extended(self) -> None:
+        blocks = read_extended(self.job, self._sample_rate)
+        for _ in range(0, self.job.inputs.extended_frames, FRAMES_AT_ONCE):
+            self._add(*self.ranks.run_for_rank0(lambda: next(blocks)) or (None, None))
+
+    def _deliver(self, segment: Segment | None) -> None:
+        if segment is None:
+            self._add(None, None)
+            return
+        self._hash.add(segment.latents.latents)
+        if self.job.settings.save_latents:
+            self._to_save.append(segment.latents)
+        repeated = 1 if self._last_frame else 0
+        frames = segment.frames[repeated:]
+        sound = segment.sound.of_frames(repeated, len(frames), self.job.settings.fps) if segment.sound else None
+        self._add(frames, sound)
+
+    def _add(self, frames: Tensor | None, sound: Sound | None) -> None:
+        if frames is not None:
+            self._last_frame = Image.fromarray(frames[-1].contiguous().numpy())
+        self.run.delivery.add(frames, sound)
+
+    def _save_extras(self, last: SavedLatents, generation: Generation) -> None:
+        job = self.job
+        if path := job.settings.save_latents:
+            save_latents(path, [*self._to_save, last], job.key, job.settings)
+        if path := job.settings.save_strategy:
+            assert generation.schedule
+            write_bytes(path, to_ours(generation.schedule.as_strategy(), job.key).encode())
+
+    # Finished segments, for a run that is killed
+
+    def _keep(self, index: int, segment: Segment | None) -> None:
+        steps = self.run.journal(index)
+        if not (self._finished and steps and segment):
+            return
+        try:
+            self._finished.write(index, segment.as_entry())
+            steps.clear()
+        except (OSError, SafetensorError) as error:
+            warn(f"A finished segment cannot be kept ({error}). The run goes on.")
+
+    def _count_kept(self) -> int:
+        kept = self._finished.length() if self._finished else 0
+        if kept:
+            warn(f"Resuming after segment {kept} of {self.job.settings.segments}.")
+        return kept
+
+    def _read_kept(self, index: int) -> Segment:
+        entry = self._finished.read(index) if self._finished else None
+        assert entry is not None
+        return Segment.of_entry(entry, self._sample_rate)
+
+
+def make_in_segments(engine: Engine, run: Run) -> Made:
+    return Chain(engine, run).make()

@@ -1,0 +1,196 @@
+"""One video's input images and videos: open them, fit the settings to them, and say what was changed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Lock
+
+from cachetools import LRUCache, cached
+from PIL.Image import Image
+
+from fastvideo_cli.inputs import images
+from fastvideo_cli.inputs.clips import Clip, FrameFolder, Survey
+from fastvideo_cli.inputs.in_memory import Files, bytes_of
+from fastvideo_cli.inputs.video_file import VideoFile
+from fastvideo_cli.messages import InputError, flag, times, warn
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.weights.fingerprints import digest
+
+NOTICEABLE_CROP = 1.06  # a ratio of aspect ratios; more than rounding the size accounts for
+NOTICEABLE_RATE_CHANGE = 0.01
+MAX_EXTENDED_SECONDS = 600  # its sound is held in memory
+REFERENCE_SIDES = 32, 2048  # the least that one may have, and what a larger one is scaled to
+REFERENCE_ELONGATION = 16
+# Inputs by their settings without `_path`. The first that is there gives the video its aspect.
+SHAPING = ("extend", "video", "control_video", "image")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    images: dict[str, Image] = field(default_factory=dict)  # at the video's size
+    references: tuple[Image, ...] = ()  # at their own
+    clips: dict[str, Clip] = field(default_factory=dict)  # read when the video is made
+    extended_frames: int = 0  # of the clip that `--extend` names
+    soundtrack: str | None = None  # the clip that guides the video, if it has sound
+    has_sound: bool = False  # that one, or the extended one
+
+
+class InputFiles:
+    """Opened, but not yet fitted, since the video's size follows from them. A `dry` run does without the network."""
+
+    def __init__(self, overrides: Overrides, family: Family, in_memory: Files, dry: bool) -> None:
+        _check_images_wanted(overrides, family)
+        self._in_memory = in_memory
+        self._dry = dry
+        self._sources: dict[str, str] = {}
+        self._stills: dict[str, Image] = {}
+        self._clips: dict[str, Clip] = {}
+        self._sizes: dict[str, tuple[int, int]] = {}
+        self.fingerprints: dict[str, str] = {}
+
+        fps = overrides.get("fps", family.defaults["fps"])
+        for setting in ("image_path", "last_image_path", "extend", "video_path", "control_video_path", "mask_path"):
+            if source := overrides.get(setting):
+                self._open(setting, source, overrides.get("video_start", 0), fps)
+        self._references = tuple(self._open_references(overrides.get("reference_image_path", ())))
+
+    @property
+    def aspect(self) -> float | None:
+        sizes = (self._sizes[name] for name in SHAPING if name in self._sizes)
+        return next((width / height for width, height in sizes), None)
+
+    def fit(self, settings: Settings, family: Family) -> tuple[Settings, Inputs]:
+        """The settings come back with fewer frames if a clip is too short."""
+        for name, size in self._sizes.items():
+            _warn_if_cropped(size, self._sources[name], settings)
+        surveys = {name: self._survey(name, settings) for name in self._clips}
+        guiding = {name: survey for name, survey in surveys.items() if name != "extend"}
+        if guiding:
+            shortest = min(guiding, key=lambda name: guiding[name].frames)
+            settings = _within(guiding[shortest].frames, self._sources[shortest], settings, family)
+        for name, survey in guiding.items():
+            _warn_if_cut(survey, self._sources[name], settings)
+
+        soundtrack = next((name for name, survey in guiding.items() if survey.has_sound and name != "mask"), None)
+        extended = surveys.get("extend", Survey(frames=0))
+        fitted = {name: images.fit(image, settings.height, settings.width) for name, image in self._stills.items()}
+        has_sound = bool(soundtrack) or extended.has_sound
+        return settings, Inputs(fitted, self._references, self._clips, extended.frames, soundtrack, has_sound)
+
+    def _open(self, setting: str, source: str, start: float, fps: int) -> None:
+        name = setting.removesuffix("_path")
+        self._sources[name] = source
+        data = bytes_of(source, setting, self._in_memory)
+        clip = FrameFolder(source, start) if data is None and Path(source).is_dir() else VideoFile(source, start, data)
+        if name in ("image", "last_image") or (name == "mask" and _is_still(clip)):
+            if (file := self._fetch(source, setting)) is not None:
+                self._stills[name] = images.open_image(file, source)
+                self._sizes[name] = self._stills[name].size
+                self.fingerprints[name] = digest(file)
+            return
+        first_frame = next(clip.frames(fps, first=0, count=1), None)
+        if first_frame is None:
+            raise InputError(f"{source} ends before --video-start {start:g}." if start else f"{source} has no frames.")
+        self._clips[name] = clip
+        self._sizes[name] = first_frame.size
+
+    def _open_references(self, sources: tuple[str, ...]) -> Iterator[Image]:
+        digests = []
+        for source in sources:
+            if (file := self._fetch(source, "reference_image_path")) is not None:
+                digests.append(digest(file))
+                yield _as_reference(images.open_image(file, source), source)
+        if sources and len(digests) == len(sources):
+            self.fingerprints["reference_image"] = digest("".join(digests).encode())
+
+    def _fetch(self, source: str, setting: str) -> bytes | None:
+        data = bytes_of(source, setting, self._in_memory)
+        try:
+            return images.fetch(source) if data is None else data
+        except InputError as error:
+            if not (self._dry and images.is_url(source)):
+                raise
+            warn(f"Not checked: the image, and a size that follows from it. {error}")
+            return None
+
+    def _survey(self, name: str, settings: Settings) -> Survey:
+        clip, fps = self._clips[name], settings.fps
+        most = MAX_EXTENDED_SECONDS * fps if name == "extend" else settings.made_frames
+        self.fingerprints[name] = clip.fingerprint(fps, most)
+        # One more than can be used shows whether the clip goes on.
+        survey = _cached_survey((self.fingerprints[name], settings.video_start, fps, most), clip.survey, fps, most + 1)
+        if name == "extend" and survey.frames > most:
+            raise InputError(
+                f"{clip.source} is longer than the limit of {MAX_EXTENDED_SECONDS} seconds for --extend. "
+                "--video-start leaves out its beginning."
+            )
+        if survey.own_rate and abs(survey.own_rate / fps - 1) > NOTICEABLE_RATE_CHANGE:
+            warn(f"{clip.source} is resampled from {survey.own_rate:.4g} frames a second to {fps}, which --fps sets.")
+        if survey.is_hdr:
+            warn(f"{clip.source} is HDR, and is read without tone mapping, so its colours will look pale.")
+        return survey
+
+
+@cached(LRUCache(64), key=lambda key, *_: key, lock=Lock())
+def _cached_survey(_key: object, survey: Callable[[int, int], Survey], fps: int, count: int) -> Survey:
+    """A batch may name one video in every row."""
+    return survey(fps, count)
+
+
+def _check_images_wanted(overrides: Overrides, family: Family) -> None:
+    for name, need in (("image_path", family.image), ("last_image_path", family.last_image)):
+        is_supplied = name in overrides or (name == "image_path" and "extend" in overrides)
+        if need == "required" and not is_supplied:
+            raise InputError(f"This {family.name} model makes a video from an image. Give it with {flag(name)}.")
+        if need == "never" and name in overrides:
+            raise InputError(
+                f"This {family.name} model would not use {flag(name)}. See `fastvideo presets` for those that do."
+            )
+
+
+def _is_still(clip: FrameFolder | VideoFile) -> bool:
+    if isinstance(clip, FrameFolder):
+        return False
+    if images.is_url(clip.source):
+        return True
+    with clip.open_bytes() as file:
+        return images.is_still(file)
+
+
+def _as_reference(image: Image, source: str) -> Image:
+    """The pipeline puts it on a white frame, whole."""
+    least, most = REFERENCE_SIDES
+    if min(image.size) < max(least, max(image.size) / REFERENCE_ELONGATION):
+        raise InputError(
+            f"{source} is {times(*image.size)}. A reference image needs {least} pixels a side, and may be up to "
+            f"{REFERENCE_ELONGATION} times as long as it is wide."
+        )
+    image.thumbnail((most, most))
+    return image
+
+
+def _within(available: int, source: str, settings: Settings, family: Family) -> Settings:
+    if available >= settings.made_frames:
+        return settings
+    has = f"{source} has {available} frame(s) at {settings.fps} a second"
+    frames = family.frame_counts(from_video=bool(settings.video_path)).at_most(available)
+    if settings.segments > 1 or frames < 1:
+        raise InputError(f"{has}, and this video needs {settings.made_frames}.")
+    warn(f"Using --num-frames {frames}, not {settings.num_frames}: {has}.")
+    return settings.model_copy(update={"num_frames": frames})
+
+
+def _warn_if_cut(survey: Survey, source: str, settings: Settings) -> None:
+    start = settings.video_start or 0
+    if survey.frames > settings.made_frames:
+        end = start + settings.made_frames / settings.fps
+        warn(f"{source} is cut: only {start:g} to {end:.2f} s of it are used. --video-start picks another part.")
+
+
+def _warn_if_cropped(size: tuple[int, int], source: str, settings: Settings) -> None:
+    width, height = size
+    mismatch = width / height * settings.height / settings.width
+    if max(mismatch, 1 / mismatch) > NOTICEABLE_CROP:
+        warn(f"{source} is cropped at its centre, to height {settings.height} and width {settings.width}.")

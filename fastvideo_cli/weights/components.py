@@ -1,0 +1,120 @@
+"""Load all but the transformers: encoders, VAEs, tokenizers and schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.checkpoint import Checkpoint, read_json
+from fastvideo_cli.models.component import Component
+from fastvideo_cli.weights.build import empty_model
+from fastvideo_cli.weights.files import component_class, map_tensors
+from fastvideo_cli.weights.packed import QuantizedWeight
+from fastvideo_cli.weights.single_file import read_tensors
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from transformers import PreTrainedModel
+
+    Loaded = ModelMixin | PreTrainedModel
+
+Config = Mapping[str, Any]
+# What the transformer and the sizes depend on, so that a replacement must have them too.
+INTERFACE = (
+    *("d_model", "hidden_size", "z_dim", "latent_channels"),
+    *("scale_factor_spatial", "scale_factor_temporal", "spatial_compression_ratio", "temporal_compression_ratio"),
+)
+
+
+def load_model(
+    component: Component,
+    checkpoint: Checkpoint,
+    config: Config,
+    dtype: torch.dtype,
+    device: torch.device,
+    replacement: Path | None = None,
+) -> Loaded:
+    """An encoder or a VAE. A `replacement` is a folder with its own config, or one file for the checkpoint's."""
+    assert checkpoint.folder and component.folder
+    source = replacement or checkpoint.folder / component.folder
+    if component.weight_file and source.is_dir():
+        source /= component.weight_file
+    try:
+        if source.is_dir():
+            _check_interface(source, config)
+            return _from_pretrained(component, source, source, dtype=dtype, device_map={"": device})
+        return _from_file(component, source, config, dtype, device)
+    except (torch.OutOfMemoryError, InputError):
+        raise
+    except KeyError as name:
+        raise InputError(f"The weights in {source} lack the tensor {name}.") from None
+    except (ValueError, RuntimeError, OSError) as error:
+        raise InputError(f"The weights in {source} do not match the model's config: {error!s:.600}") from None
+
+
+def _check_interface(folder: Path, expected: Config) -> None:
+    own = read_json(folder / "config.json")
+    for key in INTERFACE:
+        if own.get(key) and expected.get(key) and own[key] != expected[key]:
+            raise InputError(f"{folder} has {key} {own[key]}, but this model needs {expected[key]}.")
+
+
+def _from_pretrained(component: Component, folder: Path | None, source: Path, **options: Any) -> Loaded:
+    """By its library's own loader."""
+    if component.library == "transformers":
+        options["use_kernels"] = False  # or on a GPU it would fetch kernels from the Hub, and run them
+    model, loading_info = component_class(component.library, component.class_name).from_pretrained(
+        folder, use_safetensors=True, output_loading_info=True, **options
+    )
+    if missing := sorted(loading_info["missing_keys"]):
+        raise InputError(f"The weights in {source} lack {len(missing)} tensor(s), such as {missing[0]}.")
+    return model.requires_grad_(False)
+
+
+def _from_file(component: Component, path: Path, config: Config, dtype: torch.dtype, device: torch.device) -> Loaded:
+    kind = component_class(component.library, component.class_name)
+    if component.weight_file:
+        model = kind.from_tensors(map_tensors(path), config)
+    elif component.library == "transformers":
+        options = {"config": kind.config_class.from_dict(dict(config)), "dtype": dtype, "device_map": {"": device}}
+        return _from_pretrained(component, None, path, state_dict=_unpacked(path, dtype), **options)
+    else:
+        model = _vae_from(_unpacked(path, dtype), config)
+    return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
+
+
+def _unpacked(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: x.unpack(dtype) if isinstance(x, QuantizedWeight) else x for name, x in read_tensors(path).items()}
+
+
+def _vae_from(tensors: dict[str, Tensor], config: Config) -> ModelMixin:
+    """Under diffusers' names, or its authors'."""
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+    vae = empty_model(config)
+    names = vae.state_dict().keys()
+    convert = SINGLE_FILE_LOADABLE_CLASSES.get(type(vae).__name__, {}).get("checkpoint_mapping_fn")
+    if convert and not names <= tensors.keys():
+        tensors = convert(checkpoint=tensors, config=dict(config))
+    vae.load_state_dict({name: tensors[name] for name in names}, assign=True)
+    return vae
+
+
+def load_small_component(library: str, name: str, folder: Path) -> object:
+    """A tokenizer, a scheduler or the like."""
+    cls = component_class(library, name)
+    if issubclass(cls, torch.nn.Module) or name.startswith("AutoModel"):
+        raise InputError(f"The model's {folder.name} is a {name}, which has no place in a supported pipeline.")
+    if name.startswith("LlamaTokenizer") and (folder / "tokenizer.json").exists():
+        # That class rebuilds any vocabulary as SentencePiece's, which garbles Llama 3's bytes (HunyuanVideo's).
+        cls = component_class(library, "PreTrainedTokenizerFast")
+    options = {"trust_remote_code": False} if library == "transformers" else {}
+    try:
+        return cls.from_pretrained(folder, **options)
+    except Exception as error:  # each tokenizer's library has errors of its own
+        raise InputError(f"{folder} cannot be loaded as a {name}: {error}") from None

@@ -1,0 +1,151 @@
+"""Input videos as people have them."""
+
+import wave
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from fastvideo_cli.inputs import video_file
+from fastvideo_cli.inputs.clips import FrameFolder
+from fastvideo_cli.inputs.video_file import VideoFile
+from fastvideo_cli.messages import InputError
+from tests.support.videos import as_images, numbered_frames, numbers, pitch, rising_tone, write_video
+
+H264 = {"codec": "libx264", "pixels": "yuv420p"}
+KINDS = {
+    "a.mp4": H264,
+    "a.avi": {"codec": "ffv1"},
+    "a.mov": {"codec": "prores_ks", "pixels": "yuv422p10le"},
+    "a.webm": {"codec": "libvpx-vp9", "pixels": "yuv420p"},
+    "a.mkv": {"codec": "libx264", "pixels": "yuv420p10le"},
+}
+
+
+def read(path, fps=16, start=0, first=0, count=100):
+    return list(VideoFile(str(path), start).frames(fps, first, count))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_gives_its_frames_from_any_moment(name):
+    write_video(name, numbered_frames(40), **KINDS[name])
+    assert numbers(read(name)) == list(range(40))
+    assert numbers(read(name, start=1.5, count=5)) == list(range(24, 29))
+    assert numbers(read(name, start=1, first=21)) == [37, 38, 39]
+    assert read(name, start=60) == []
+
+
+def test_a_gif_keeps_its_timing_and_lies_on_white():
+    first, *others = as_images(numbered_frames(4))
+    first.save("a.gif", save_all=True, append_images=others, duration=[100, 200, 100, 300])
+    assert numbers(read("a.gif", fps=10)) == [0, 1, 1, 2, 3, 3, 3]
+    assert numbers(read("a.gif", fps=10, start=0.3)) == [2, 3, 3, 3]
+    Image.new("P", (8, 8)).save("clear.gif", transparency=0)
+    assert np.asarray(read("clear.gif")[0]).min() == 255
+
+
+@pytest.mark.parametrize(("own", "wanted"), [(30, 16), (Fraction(30000, 1001), 24), (8, 16), (60, 8)])
+def test_another_rate_shows_what_is_on_the_screen_at_each_tick(own, wanted):
+    write_video("a.mp4", numbered_frames(30), fps=own, **H264)
+    expected = [int((tick / wanted + 0.006) * own) for tick in range(200)]
+    assert numbers(read("a.mp4", wanted)) == [number for number in expected if number < 30]
+
+
+def test_a_variable_rate_that_starts_late():
+    write_video("a.mkv", numbered_frames(5), times=[5, 5.1, 5.13, 5.5, 5.6])
+    assert numbers(read("a.mkv", fps=10))[:7] == [0, 1, 2, 2, 2, 3, 4]
+    assert numbers(read("a.mkv", fps=10, start=0.4))[:3] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("degrees", [90, -90, 180])
+def test_a_phones_rotation_is_applied(degrees):
+    frame = np.zeros((1, 32, 64, 3), np.uint8)
+    frame[:, :16, :16] = 255
+    write_video("a.mov", frame, **H264, change=lambda stream: stream.set_display_rotation(degrees))
+    assert np.abs(np.asarray(read("a.mov")[0], int) - np.rot90(frame[0], degrees // 90)).mean() < 3
+
+
+def test_odd_sizes_and_wide_pixels():
+    write_video("odd.mkv", numbered_frames(1, 33, 47))
+    write_video(
+        "wide.mp4",
+        numbered_frames(1),
+        **H264,
+        change=lambda s: setattr(s.codec_context, "sample_aspect_ratio", Fraction(3, 2)),
+    )
+    assert (read("odd.mkv")[0].size, read("wide.mp4")[0].size) == ((47, 33), (72, 32))
+
+
+@pytest.mark.parametrize(
+    ("height", "tags", "yuv"),
+    [
+        (16, {}, (81, 90, 240)),  # red, by BT.601
+        (720, {}, (63, 102, 240)),  # by BT.709
+        (16, {"colorspace": 1}, (63, 102, 240)),
+        (16, {"colorspace": 1, "color_range": 2}, (54, 99, 255)),  # in full range
+    ],
+)
+def test_colours_follow_the_tags_or_the_size(height, tags, yuv):
+    with av.open("a.mkv", "w") as container:
+        stream = container.add_stream("ffv1", rate=16, width=16, height=height, pix_fmt="yuv444p")
+        frame = av.VideoFrame.from_ndarray(np.tile(np.uint8(yuv)[:, None, None], (height, 16)), format="yuv444p")
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value), setattr(frame, name, value)
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert np.abs(np.asarray(read("a.mkv")[0], int) - (255, 0, 0)).max() <= 2
+
+
+def test_sound_comes_from_the_same_moment_in_stereo():
+    write_video("a.mp4", numbered_frames(64), **H264, sound=rising_tone(4))
+    assert VideoFile("a.mp4", 0).survey(16, 10).has_sound
+    sound = VideoFile("a.mp4", start=2).sound(start=0.5, seconds=2, rate=48_000)
+    assert sound.shape == (2, 96_000)
+    assert [pitch(sound[:, 24_000 * half :][:, :24_000], 48_000) for half in range(3)] == [1200, 1600, 1600]
+    assert not sound[:, 74_000:].any()
+
+
+def test_a_folder_is_read_in_the_order_of_its_numbers():
+    Path("frames").mkdir()
+    for number, image in enumerate(as_images(numbered_frames(12))):
+        image.save(f"frames/Frame{number}.PNG")
+    Path("frames/._Frame1.PNG").write_text("a Mac's"), Path("frames/Thumbs.db").write_text("Windows'")
+    assert numbers(FrameFolder("frames", start=0.5).frames(16, 1, 9)) == [9, 10, 11]
+
+
+def test_only_the_wanted_frames_are_decoded(monkeypatch):
+    write_video("a.mp4", numbered_frames(600), **H264, change=lambda s: setattr(s.codec_context, "gop_size", 16))
+    monkeypatch.setattr(video_file, "MAX_DECODED_PIXELS", 30 * video_file.LEAST_PIXELS_PER_FRAME)
+    assert numbers(read("a.mp4", start=30.5, count=3)) == [8, 9, 10]
+    with pytest.raises(InputError, match="limit"):
+        read("a.mp4")
+
+
+PLAYLISTS = {
+    "list.m3u8": "#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:9,\nreal.mp4\n#EXT-X-ENDLIST\n",
+    "list.mp4": "ffconcat version 1.0\nfile real.mp4\n",
+}
+
+
+@pytest.mark.parametrize("name", [*PLAYLISTS, "empty.mp4", "cut.mp4", "sound.wav", "picture.png"])
+def test_what_is_no_video_is_refused(name):
+    real = Path(write_video("real.mp4", numbered_frames(20), **H264)).read_bytes()
+    for playlist, text in PLAYLISTS.items():
+        Path(playlist).write_text(text)
+    (
+        Path("empty.mp4").touch(),
+        Path("cut.mp4").write_bytes(real[: len(real) // 2]),
+        Image.new("L", (8, 8)).save("picture.png"),
+    )
+    with wave.open("sound.wav", "wb") as file:
+        file.setparams((1, 2, 8000, 0, "NONE", "")), file.writeframes(bytes(800))
+    with pytest.raises(InputError, match=f"{name} is not an mp4"):
+        read(name)
+
+
+def test_a_frame_past_the_limit_is_refused():
+    write_video("a.mkv", numbered_frames(1, 2, 8200))
+    with pytest.raises(InputError, match="8200 × 2, and the limit is 8192"):
+        read("a.mkv")

@@ -1,0 +1,87 @@
+"""The other kinds of file, frames as PNGs, and `fastvideo decode`."""
+
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from fastvideo_cli.outputs.video import read_frames
+from tests.support.oracle import BASE
+from tests.support.variants import SMALL, VARIANTS
+
+DEMO = {"config": "demo", "height": 64, "width": 96, "num_frames": 9, "num_inference_steps": 2, "fps": 16}
+
+
+def pngs(folder):
+    return np.stack([np.asarray(Image.open(path)) for path in sorted(Path(folder).iterdir())])
+
+
+def test_each_format_has_the_frames_and_its_own_record(fastvideo, frames):
+    codecs = {"mp4": "h264", "webm": "vp9", "mov": "prores", "gif": "gif", "webp": None}
+    for suffix, codec in codecs.items():
+        path = Path(f"x.{suffix}")
+        fastvideo("generate", **DEMO, output_path=path)
+        assert np.abs(np.stack(list(read_frames(path))) - frames[0].astype(int)).mean() < 4
+        assert "Skipped" in fastvideo("generate", **DEMO, output_path=path).stderr
+        if codec:
+            with av.open(path) as container:
+                assert container.streams.video[0].codec_context.name == codec
+                assert container.duration / av.time_base == pytest.approx(9 / 16, abs=0.02)
+        else:
+            assert (Image.open(path).n_frames, Image.open(path).info["loop"]) == (9, 0)
+    assert {path.name for path in Path().glob("*.json")} == {"x.json", *(f"x.{name}.json" for name in list(codecs)[1:])}
+
+
+def test_a_folder_takes_the_format_and_a_rows_own_name_overrules_it(fastvideo):
+    rows = [{}, {"output_path": "named.mp4"}, {"output_name": "{seed}", "output_format": "GIF"}]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    paths = fastvideo("generate", **DEMO, jobs="rows.jsonl", output_format="webm").stdout.split()
+    assert [Path(path).suffix for path in paths] == [".webm", ".mp4", ".gif"]
+    assert "Drop one" in fastvideo("generate", **DEMO, output_path="y.gif", output_format="webm", status=2).stderr
+    assert "no effect" in fastvideo("generate", **DEMO, output_path="y.mov", crf=5).stderr
+
+
+def test_saved_frames_are_lossless_and_replace_no_other_runs(fastvideo, frames):
+    fastvideo("generate", **DEMO, save_frames="frames")
+    assert np.array_equal(pngs("frames"), frames[0])
+    assert "Skipped" in fastvideo("generate", **DEMO, save_frames="frames").stderr
+    shorter = DEMO | {"num_frames": 5, "save_frames": "frames"}
+    assert "from another run" in fastvideo("generate", **shorter, status=2).stderr
+    fastvideo("generate", **shorter, overwrite=True)
+    assert np.array_equal(pngs("frames"), frames[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("wan-ti2v", {"segments": 2}),
+        ("cog-1.5", {}),
+        ("ltx-image", {}),
+        ("ltx-2", {"segments": 2}),
+        ("vace", {"reference_image_path": "image.png"}),
+        pytest.param("stepvideo", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_decoding_saved_latents_gives_the_same_file(fastvideo, model, name, more):
+    variant = VARIANTS[name]
+    Image.new("RGB", (40, 40)).save("image.png")
+    settings = variant.ours() | more | {"num_inference_steps": 2}
+    fastvideo("generate", model_path=model(variant.model), **settings, output_path="x.mov", save_latents="y.st")
+    Path("image.png").unlink(missing_ok=True)
+    path = Path(fastvideo("decode", "y.st", output_format="mov").stdout.strip())
+    assert path.name == "y.mov" and path.read_bytes() == Path("x.mov").read_bytes()
+
+
+def test_older_latents_need_their_record(fastvideo, model, frames):
+    fastvideo("generate", model_path=model(), **BASE | SMALL, output_path="x.mp4", save_latents="new.st")
+    save_file(load_file("new.st"), "old.st", metadata={"key": "0"})
+    assert "--config" in fastvideo("decode", "old.st", status=2).stderr
+    assert "are not Wan's for" in fastvideo("decode", "old.st", config="demo", status=2).stderr
+    assert "exists" in fastvideo("decode", "old.st", config="x.json", output_path="x.mp4", status=2).stderr
+    assert "no safetensors" in fastvideo("decode", "x.json", status=2).stderr
+    fastvideo("decode", "old.st", config="x.json", save_frames="frames")
+    assert np.array_equal(pngs("frames"), frames[0])

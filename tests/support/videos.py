@@ -1,0 +1,70 @@
+"""Video files to read, written with PyAV alone."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+RATE = 44_100
+
+
+def random_frames(count, height=48, width=80, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, height, width, 3), np.uint8)
+
+
+def numbered_frames(count, height=32, width=48):
+    """Each is one grey, which `numbers` reads back."""
+    return np.broadcast_to(
+        (np.arange(count) % 60 * 4 + 8).astype(np.uint8)[:, None, None, None], (count, height, width, 3)
+    )
+
+
+def numbers(frames):
+    return [round((np.asarray(frame).mean() - 8) / 4) for frame in frames]
+
+
+def as_images(frames):
+    return [Image.fromarray(frame) for frame in frames]
+
+
+def rising_tone(seconds):
+    """Mono. Its pitch tells the time: 400 Hz more in each second."""
+    time = np.arange(round(seconds * RATE)) / RATE
+    return (0.5 * np.sin(2 * np.pi * 400 * (1 + np.floor(time)) * time)).astype(np.float32)[None]
+
+
+def pitch(samples, rate):
+    spectrum = np.abs(np.fft.rfft(samples[0]))
+    return round(spectrum.argmax() * rate / samples.shape[1] / 100) * 100
+
+
+def write_video(path, frames, fps=16, codec="ffv1", pixels="bgr0", times=None, sound=None, change=None):
+    """Lossless by default. `times` are in seconds, and `change` may set the stream up."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=fps)
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = pixels
+        stream.codec_context.time_base = time_base = Fraction(1, 1000) if times else 1 / Fraction(fps)
+        audio = None if sound is None else container.add_stream("aac", rate=RATE, layout="mono")
+        if change:
+            change(stream)
+        for index, frame in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
+            frame.pts, frame.time_base = round(times[index] * 1000) if times else index, time_base
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+        if audio:
+            frame = av.AudioFrame.from_ndarray(sound, format="fltp", layout="mono")
+            frame.sample_rate, frame.pts = RATE, 0
+            container.mux([*audio.encode(frame), *audio.encode()])
+    return str(Path(path).absolute())
+
+
+def read_sound(path):
+    """`[channels, samples]`, and their rate."""
+    with av.open(str(path)) as container:
+        resampler = av.AudioResampler("fltp")
+        frames = [part for frame in container.decode(audio=0) for part in resampler.resample(frame)]
+    return np.concatenate([frame.to_ndarray() for frame in frames], axis=1), frames[0].sample_rate
