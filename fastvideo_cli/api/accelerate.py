@@ -88,7 +88,7 @@ def _refuse_other_settings(overrides: Overrides) -> None:
 
 def _family_of(pipe: DiffusionPipeline) -> Family:
     configs = {"model_index": {**getattr(pipe, "config", {}), "_class_name": type(pipe).__name__}}
-    for name in (*EXPERTS, "vae", "scheduler", "guider"):
+    for name in (*EXPERTS, "vae", "scheduler", "guider", "connectors", "vocoder"):
         component = getattr(pipe, name, None)
         if component is not None:
             configs[name] = {**component.config, "_class_name": type(component).__name__}

@@ -69,7 +69,7 @@ class Catalogue:
     def request(self, order: Order, video: Path | None = None) -> Request:
         settings = order.settings | self._lora_settings(order)
         settings.pop(TOTAL_FRAMES, None)
-        in_memory = {}
+        in_memory: dict[str, bytes] = {}
         for setting, files in order.uploads.items():
             sources = [stand_in(setting, index) for index in range(len(files))]
             in_memory |= dict(zip(sources, files))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import Checkpoint, read_json
@@ -19,9 +19,6 @@ from fastvideo_cli.weights.single_file import read_tensors
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
-    from transformers import PreTrainedModel
-
-    Loaded = ModelMixin | PreTrainedModel
 
 Config = Mapping[str, Any]
 # What the transformer and the sizes depend on, so that a replacement must have them too.
@@ -38,7 +35,7 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     replacement: Path | None = None,
-) -> Loaded:
+) -> nn.Module:
     """An encoder or a VAE. A `replacement` is a folder with its own config, or one file for the checkpoint's."""
     assert checkpoint.folder and component.folder
     source = replacement or checkpoint.folder / component.folder
@@ -64,7 +61,7 @@ def _check_interface(folder: Path, expected: Config) -> None:
             raise InputError(f"{folder} has {key} {own[key]}, but this model needs {expected[key]}.")
 
 
-def _from_pretrained(component: Component, folder: Path | None, source: Path, **options: Any) -> Loaded:
+def _from_pretrained(component: Component, folder: Path | None, source: Path, **options: Any) -> nn.Module:
     """By its library's own loader."""
     if component.library == "transformers":
         options["use_kernels"] = False  # or on a GPU it would fetch kernels from the Hub, and run them
@@ -76,7 +73,7 @@ def _from_pretrained(component: Component, folder: Path | None, source: Path, **
     return model.requires_grad_(False)
 
 
-def _from_file(component: Component, path: Path, config: Config, dtype: torch.dtype, device: torch.device) -> Loaded:
+def _from_file(component: Component, path: Path, config: Config, dtype: torch.dtype, device: torch.device) -> nn.Module:
     kind = component_class(component.library, component.class_name)
     if component.weight_file:
         model = kind.from_tensors(map_tensors(path), config)
@@ -85,7 +82,7 @@ def _from_file(component: Component, path: Path, config: Config, dtype: torch.dt
         return _from_pretrained(component, None, path, state_dict=_unpacked(path, dtype), **options)
     else:
         model = _vae_from(_unpacked(path, dtype), config)
-    return torch.nn.Module.to(model, device, dtype).eval().requires_grad_(False)
+    return nn.Module.to(model, device, dtype).eval().requires_grad_(False)
 
 
 def _unpacked(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -108,7 +105,7 @@ def _vae_from(tensors: dict[str, Tensor], config: Config) -> ModelMixin:
 def load_small_component(library: str, name: str, folder: Path) -> object:
     """A tokenizer, a scheduler or the like."""
     cls = component_class(library, name)
-    if issubclass(cls, torch.nn.Module) or name.startswith("AutoModel"):
+    if issubclass(cls, nn.Module) or name.startswith("AutoModel"):
         raise InputError(f"The model's {folder.name} is a {name}, which has no place in a supported pipeline.")
     if name.startswith("LlamaTokenizer") and (folder / "tokenizer.json").exists():
         # That class rebuilds any vocabulary as SentencePiece's, which garbles Llama 3's bytes (HunyuanVideo's).

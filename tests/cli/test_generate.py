@@ -130,7 +130,7 @@ def test_a_failed_write_leaves_the_old_video_and_nothing_else(generate, monkeypa
         ({"attention_backend": "triton"}, "triton"),
         ({"output_path": "file/x.mp4"}, "Cannot write"),
         ({"output_path": "file"}, "Cannot write"),
-        ({"output_path": "x.gif"}, "is an mp4"),
+        ({"output_path": "x.avi"}, "one of .mp4, .webm"),
         ({"output_path": "mine.mp4"}, "mine.json exists, and is not this video's record"),
         ({"save_latents": "file"}, "from another run"),
     ],

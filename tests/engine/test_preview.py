@@ -48,9 +48,9 @@ def test_every_variant_has_previews_that_leave_its_video_alone(model, name):
     # The last step goes all the way to the estimate. An image's own frame may be left out of it, or be replaced.
     engine = generator._engine
     settings = engine.model.job({}).settings.model_copy(update={"decode_noise_scale": 0})
-    last, final = (
-        engine.family.vae_input(engine.components["vae"], x, settings, None) for x in (estimates[-1], latents)
-    )
+    vae = engine.components["vae"]
+    estimate = engine.family.estimated_latents(vae, estimates[-1], settings)
+    last, final = (engine.family.vae_input(vae, x, settings, None) for x in (estimate, latents))
     assert error(last[:, :, -1], final[:, :, -1]) < 1e-2
 
 

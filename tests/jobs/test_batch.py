@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.engine import delivery
-from fastvideo_cli.outputs.video import VideoWriter, engine
+from fastvideo_cli.engine import delivery, engine
+from fastvideo_cli.outputs.video import VideoWriter
 from tests.support import tiny
 from tests.support.oracle import BASE, record
 from tests.support.ranks import command, on_ranks

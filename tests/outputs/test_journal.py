@@ -34,7 +34,7 @@ def test_a_slow_write_overlaps_the_next_step_and_no_other(model, monkeypatch):
         threading.Event().wait(0.1)
         save_file(*args)
 
-    def decode(*args, real=engine.decode):
+    def decode(*args, real=engine.decode_frames):
         at_decoding.append(steps_on_disk())
         return real(*args)
 
@@ -44,7 +44,7 @@ def test_a_slow_write_overlaps_the_next_step_and_no_other(model, monkeypatch):
 
     transformer.register_forward_hook(lambda *_: computed[running_generation().position.step].set())
     monkeypatch.setattr(journal, "save_file", slow_save)
-    monkeypatch.setattr(engine, "decode", decode)
+    monkeypatch.setattr(engine, "decode_frames", decode)
     generator._engine.run(generator._engine.model.job({"output_path": os.path.abspath("video.mp4")}), emit)
     assert overlapped == [True] * STEPS and max(at_step_end) <= 1
     assert at_decoding == [STEPS] and not list(Path().glob(".*"))

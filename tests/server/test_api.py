@@ -64,7 +64,7 @@ def test_the_openai_client_gets_the_commands_video(server, commands_video):
         **extra | {"timesteps": "900,500"}, width=96, height=32, num_frames=5, num_inference_steps=2
     )
     assert videos.download_content(video.id).read() == expected.read_bytes()
-    assert record(server.path({"id": video.id}))["latents"] == record(expected)["latents"]
+    assert record(server.path(video.to_dict()))["latents"] == record(expected)["latents"]
     assert Image.open(io.BytesIO(videos.download_content(video.id, variant="thumbnail").read())).size == (96, 32)
     assert [model.id for model in server.openai.models.list()] == [server.openai.models.retrieve("wan-model").id]
 
@@ -180,7 +180,7 @@ def test_a_bad_body_is_refused(server):
 
     form = "multipart/form-data; boundary=b"
     start = b'--b\r\nContent-Disposition: form-data; name="input_reference"; filename="x"\r\n\r\n'
-    assert post(start + bytes(17 << 20), form) == post(iter([start, *[bytes(1 << 20)] * 17]), form) == 413
+    assert post(start + bytes(65 << 20), form) == post(iter([start, *[bytes(1 << 20)] * 65]), form) == 413
     assert post(b"prompt=a", "text/plain") == 415
     for content in (b"[1]", b"{", b"\xff", b'{"prompt": {"a": 1}}', b'{"prompt": "\\ud800"}', b"[" * 100_000):
         assert post(content, "application/json") == 400

@@ -113,7 +113,7 @@ def test_fastvideos_configs_and_overrides_resolve(fastvideo, monkeypatch):
     [
         (["--ulysses_degree", "2"], "xDiT's name. Use --sp-size"),
         (["--use_cfg_parallel"], "Use --cfg-parallel"),
-        (["--request.sampling.guidance_rescale", "0.5"], "is not a setting"),
+        (["--request.sampling.true_cfg_scale", "0.5"], "is not a setting"),
         (["--seed", "1", "--request.sampling.seed", "2"], "given twice"),
         (["--promt", "a fox"], "nearest is prompt"),
         (["--prompt", "a", "fox"], "'fox' belongs to no flag"),

@@ -1,12 +1,13 @@
 """Self-attention as Step-Video computes it. Its fused rows go head by head, and its RoPE turns halves."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastvideo_cli.models.processors import Rope, SelfAttention
+from fastvideo_cli.models.processors import Rope
 
 
 def rope_channels(head_dim: int) -> tuple[int, int, int]:
@@ -23,7 +24,7 @@ def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @dataclass(eq=False)
 class StepVideoProcessor:
-    attention: SelfAttention
+    attention: Callable[[Tensor, Tensor, Tensor], Tensor]
 
     def __call__(self, attn: Any, x: Tensor, rope: Rope) -> Tensor:
         q, k, v = attn.wqkv(x).unflatten(2, (attn.heads, 3, -1)).unbind(3)

@@ -1,12 +1,12 @@
 """The diffusion transformer. Modules have the names of the published weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from diffusers import ConfigMixin, ModelMixin
 from diffusers.configuration_utils import register_to_config
-from diffusers.models.attention import AttentionModuleMixin, FeedForward
+from diffusers.models.attention import FeedForward
 from diffusers.models.embeddings import PatchEmbed, PixArtAlphaTextProjection
 from diffusers.models.modeling_outputs import Transformer2DModelOutput
 from diffusers.models.normalization import AdaLayerNormSingle
@@ -48,7 +48,7 @@ class RotaryTables(nn.Module):
         return cos, sin
 
 
-class SelfAttention(AttentionModuleMixin, nn.Module):
+class SelfAttention(nn.Module):
     def __init__(self, heads: int, head_dim: int) -> None:
         super().__init__()
         width = heads * head_dim
@@ -58,6 +58,9 @@ class SelfAttention(AttentionModuleMixin, nn.Module):
         self.k_norm = nn.RMSNorm(head_dim, QK_NORM_EPS)
         self.wo = nn.Linear(width, width, bias=False)
         self.set_processor(StepVideoProcessor(attend))
+
+    def set_processor(self, processor: Callable[..., Tensor]) -> None:
+        self.processor = processor
 
     def forward(self, x: Tensor, rope: Rope) -> Tensor:
         return self.processor(self, x, rope)
