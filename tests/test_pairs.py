@@ -137,13 +137,14 @@ def on_one_rank(base, row, windows):
         return latents_of(generator), fresh, bound
 
 
-def check_that_products_explain(difference, expected, base, row):
-    """One value that 8-bit products round the other way changes all later roundings, by up to their own error."""
+def check_that_products_explain(rounded, expected, base, row):
+    """One value that 8-bit products round the other way changes all later roundings. The two results then have
+    independent errors, so they differ by more than either does from the exact one, and both are about as far from it."""
     assert row["products"], joined(row)
     exact_row = row | {"products": 0}
     ((latents, windows),) = on_ranks(2, run_all, [base | joined(exact_row)])[0]
     exact, _, bound = on_one_rank(base, exact_row, windows)
-    assert error(latents, exact) < bound and difference < error(expected, exact), joined(row)
+    assert error(latents, exact) < bound and error(rounded, exact) < 1.25 * error(expected, exact), joined(row)
 
 
 @pytest.mark.slow
@@ -154,8 +155,8 @@ def test_pairs_work_and_the_layout_does_not_change_the_video(base):
     for row, (latents, windows) in zip(rows, outcomes):
         expected, fresh, bound = on_one_rank(base, row, windows)
         stale_shows |= error(fresh, expected) > 2 * bound
-        if not (difference := error(latents, expected)) < bound:
-            check_that_products_explain(difference, expected, base, row)
+        if not error(latents, expected) < bound:
+            check_that_products_explain(latents, expected, base, row)
     assert stale_shows, "these runs would pass if keys never went stale"
 
 

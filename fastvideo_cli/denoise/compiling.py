@@ -76,6 +76,8 @@ def compile_blocks(transformer: nn.Module, family: Family) -> None:
         _use_cheap_gelu(block)
         if family.joint_attention:
             before(block, _uniform_inputs)
+        if family.streams > 1:
+            before(block, _standalone_streams)
         block.compile(options=INDUCTOR_OPTIONS)
 
 
@@ -85,6 +87,12 @@ def _use_cheap_gelu(block: nn.Module) -> None:
     for name, module in list(block.named_modules()):
         if isinstance(module, GELU | nn.GELU) and module.approximate == "tanh":
             block.set_submodule(name, TanhGELU(getattr(module, "proj", None)))
+
+
+def _standalone_streams(_generation: Generation, _block: nn.Module, call: Call) -> None:
+    """The first block gets views, and the others do not."""
+    for name in ("hidden_states", "audio_hidden_states"):
+        call[name] = standalone(call[name])
 
 
 def _uniform_inputs(_generation: Generation, _block: nn.Module, call: Call) -> None:

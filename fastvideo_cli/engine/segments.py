@@ -24,6 +24,7 @@ from fastvideo_cli.outputs.files import write_bytes
 from fastvideo_cli.outputs.journal import Entry, finished_segments
 from fastvideo_cli.outputs.latents import SavedLatents, save_latents
 from fastvideo_cli.outputs.sound import Sound
+from fastvideo_cli.parallel.devices import return_freed_host_memory
 
 if TYPE_CHECKING:
     from fastvideo_cli.engine.engine import Engine
@@ -72,6 +73,7 @@ class Chain:
         resumed_steps = kept * settings.denoising_steps
         for index in range(kept, last):
             resumed_steps += self._make_segment(index)[0].replayed_steps
+            return_freed_host_memory()
         generation, tiles = self._make_segment(last)
         return Made(generation, str(self._hash), tiles, earlier_resumed_steps=resumed_steps)
 

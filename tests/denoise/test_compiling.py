@@ -15,7 +15,7 @@ from tests.support.variants import FAMILIES, VARIANTS
 
 SLIDING = {"window": (1, 1, 3), "tile": TILE, "dense_steps": 1}
 VIDEOS = [{}, {"prompt": "a cat", "negative_prompt": "", "seed": 3}]
-KINDS_OF_BLOCK = {"hunyuan": 2}
+KINDS_OF_BLOCK = {"hunyuan": 2, "vace": 3, "ltx-2.3-image": 2}  # LTX-2's calls differ, not its blocks
 
 
 def compiled(folder, settings, inductor=True):
@@ -46,7 +46,7 @@ def test_inductor_builds_each_family_once_on_two_ranks(model, name):
         assert second == 0 and (first == KINDS_OF_BLOCK.get(name, 1) or name == "sana")
 
 
-@pytest.mark.parametrize("name", ["wan-experts-i2v", "wan-ti2v-image", "hunyuan", "sana"])
+@pytest.mark.parametrize("name", ["wan-experts-i2v", "wan-ti2v-image", "hunyuan", "sana", "vace"])
 @pytest.mark.slow
 def test_one_rank_traces_one_graph_for_all_layers_steps_branches_and_prompts(model, name):
     work = partial(compiled, inductor=False)
