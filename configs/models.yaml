@@ -119,7 +119,7 @@ FastVideo/Wan2.1-VSA-T2V-14B-720P-Diffusers:
 hunyuanvideo-community/HunyuanVideo:
   preset: hunyuan
   gpu_dtypes: {text_encoder_dtype: fp16, vae_dtype: fp16}
-  configs:
+  configs: &hunyuan
     model_index: {_class_name: HunyuanVideoPipeline}
     transformer: {_class_name: HunyuanVideoTransformer3DModel, num_layers: 20, num_single_layers: 40,
       num_attention_heads: 24, attention_head_dim: 128, patch_size: 2, patch_size_t: 1, guidance_embeds: true}
@@ -128,6 +128,12 @@ hunyuanvideo-community/HunyuanVideo:
     text_encoder: {architectures: [LlamaModel], vocab_size: 128320, hidden_size: 4096, intermediate_size: 14336,
       num_hidden_layers: 32, num_attention_heads: 32, num_key_value_heads: 8}
     text_encoder_2: {architectures: [CLIPTextModel], hidden_size: 768, intermediate_size: 3072, num_attention_heads: 12}
+FastVideo/FastHunyuan-Diffusers:
+  preset: fasthunyuan
+  new_preset: true
+  by_name_only: true
+  gpu_dtypes: {text_encoder_dtype: fp16, vae_dtype: fp16}
+  configs: *hunyuan
 hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v:
   preset: hunyuan-1.5
   configs:

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from traceback import format_tb
@@ -21,6 +21,7 @@ CONNECTION_LOST = re.compile(r"Connection (closed|reset) by peer|Broken pipe")
 OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|CUDA[\w \]]*: out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED", re.IGNORECASE
 )
+MAX_ERRORS = 50  # after which checking stops
 FRAMES_SHOWN = 12  # of an unexpected error's traceback
 
 log = logging.getLogger("fastvideo_cli")
@@ -89,8 +90,15 @@ def explain(error: Exception) -> Failure:
     return Failure(f"{type(error).__name__}: {text}\n\nIt arose here:\n{frames}", EXIT_FAILURE)
 
 
+def summarise_errors(errors: Sequence[str]) -> str:
+    lines = list(dict.fromkeys(line for error in errors for line in error.splitlines()))
+    if max(len(errors), len(lines)) <= MAX_ERRORS:
+        return "\n".join(lines)
+    return "\n".join([*lines[:MAX_ERRORS], f"Stopped after {MAX_ERRORS} errors. The rest was not checked."])
+
+
 def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return not os.environ.get("WORLD_SIZE") or os.environ.get("RANK", "0") in ("", "0")
 
 
 def warn(text: str) -> None:

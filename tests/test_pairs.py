@@ -138,8 +138,10 @@ def on_one_rank(base, row, windows):
 
 
 def check_that_products_explain(rounded, expected, base, row):
-    """One value that 8-bit products round the other way changes all later roundings. The two results then have
-    independent errors, so they differ by more than either does from the exact one, and both are about as far from it."""
+    """One value that 8-bit products round the other way changes all later roundings.
+
+    The two results then have independent errors: they differ by more than either does from the exact one.
+    """
     assert row["products"], joined(row)
     exact_row = row | {"products": 0}
     ((latents, windows),) = on_ranks(2, run_all, [base | joined(exact_row)])[0]

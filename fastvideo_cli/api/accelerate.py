@@ -18,7 +18,8 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.parallel.mesh import Mesh, init_mesh
-from fastvideo_cli.settings.overrides import Overrides, merge, read_keywords
+from fastvideo_cli.settings.overrides import Overrides, merge
+from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.schema import Acceleration
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import gc
 import os
 import weakref
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
@@ -18,16 +19,19 @@ from fastvideo_cli.engine.engine import Engine
 from fastvideo_cli.engine.events import Done
 from fastvideo_cli.inputs import images
 from fastvideo_cli.inputs.in_memory import IMAGE_SETTINGS, INPUT_SETTINGS, stand_in
-from fastvideo_cli.jobs.batch import Request
+from fastvideo_cli.jobs.batch import Request, expand
 from fastvideo_cli.jobs.job import Wanted
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.parallel.devices import check_device, release_cached_memory
+from fastvideo_cli.parallel.launcher import launched_ranks
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import launched_ranks
-from fastvideo_cli.settings.overrides import Overrides, read_keywords
+from fastvideo_cli.settings.foreign import RENAMED
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.reading import read_keywords
+from fastvideo_cli.settings.rows import Row
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.settings.sources import merge_configs
 
@@ -40,6 +44,7 @@ class VideoGenerator:
     It starts its own ranks. Under torchrun, every rank makes the same calls instead.
     """
 
+    _model: Model
     _jobs: JobQueue
     _default_files: dict[str, bytes]
 
@@ -59,6 +64,7 @@ class VideoGenerator:
         generator = cls()
         starts_ranks = overrides["num_gpus"] > 1 and not launched_ranks()
         generator._jobs = JobQueue(PooledRanks(model) if starts_ranks else LocalRank(model))
+        generator._model = model
         generator._default_files = default_files
         weakref.finalize(generator, generator._jobs.close)  # also when the program ends
         return generator
@@ -79,7 +85,7 @@ class VideoGenerator:
 
     def generate_video(self, prompt: str | None = None, *, on_step: OnStep | None = None, **settings: object) -> str:
         """`generate`, for the video's path alone."""
-        task = Task(self._request(prompt, settings, Wanted()), self._announce_if_skipped)
+        task = Task(self._request(prompt, settings, Wanted()), self._announce)
         return str(self._jobs.result_of(VideoJob(task, on_step)).video)
 
     def stream(
@@ -89,9 +95,9 @@ class VideoGenerator:
 
         Leaving the loop stops the work. A file is written only if this call names an `output_path`.
         """
-        writes_file = settings.get("output_path") is not None
+        writes_file = settings.get("output_path") is not None or bool(settings.get("save_video"))
         wanted = Wanted(file=writes_file, stream=True, on_every_rank=self._jobs.ranks.has_peers)
-        task = Task(self._request(prompt, settings, wanted), self._announce_if_skipped)
+        task = Task(self._request(prompt, settings, wanted), self._announce)
         return self._jobs.frames_of(task, on_step)
 
     def close(self) -> None:
@@ -126,16 +132,21 @@ class VideoGenerator:
             raise InputError("output_path has no meaning beside save_video=False. Drop one.")
         request = self._request(prompt, settings, Wanted(file=save_video, frames=True))
         # The job holds `self` until it ends, so a generator is not closed for being out of use while it has work.
-        return VideoJob(Task(request, lambda done: video_of(self._announce_if_skipped(done))), on_step)
+        return VideoJob(Task(request, lambda done: video_of(self._announce(done))), on_step)
 
     def _request(self, prompt: str | None, settings: dict[str, object], wanted: Wanted) -> Request:
         overrides, files = _read_settings({"prompt": prompt, **settings})
         _refuse_batches(overrides)
-        return Request(0, overrides, files=self._default_files | files, wanted=wanted)
+        request = Request(0, overrides)
+        if "output_name" in overrides | self._model.overrides:
+            (request,) = expand([Row("", overrides)], self._model)
+        return replace(request, files=self._default_files | files, wanted=wanted)
 
-    def _announce_if_skipped(self, done: Done) -> Done:
+    def _announce(self, done: Done) -> Done:
         if done.record is None:
             notice(f"{done.video} is already made with these settings. Pass overwrite=True to make it again.")
+        for text in done.unwritten:
+            notice(text)
         return done
 
 
@@ -152,16 +163,16 @@ def _read_settings(settings: dict[str, object]) -> tuple[Overrides, dict[str, by
         return stand_in(setting, index)
 
     settings = dict(settings)
-    for name in settings.keys() & INPUT_SETTINGS:
-        value = settings[name]
-        if isinstance(value, list | tuple):
-            settings[name] = [as_source(item, name, index) for index, item in enumerate(value)]
-        else:
-            settings[name] = as_source(value, name)
+    for key, value in settings.items():
+        name = RENAMED.get(key, key)
+        if name in INPUT_SETTINGS and isinstance(value, list | tuple):
+            settings[key] = [as_source(item, name, index) for index, item in enumerate(value)]
+        elif name in INPUT_SETTINGS:
+            settings[key] = as_source(value, name)
     return read_keywords(settings), files
 
 
 def _refuse_batches(overrides: Overrides) -> None:
     for name in Batch.model_fields:
-        if overrides.get(name, 1) != 1:
+        if name != "output_name" and overrides.get(name, 1) != 1:
             raise InputError(f"{name} is for batches, which the command makes. In Python, call submit in a loop.")

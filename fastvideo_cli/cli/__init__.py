@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -11,7 +12,7 @@ from fastvideo_cli.cli.calibrate import calibrate
 from fastvideo_cli.cli.compare import compare
 from fastvideo_cli.cli.decode import decode
 from fastvideo_cli.cli.doctor import doctor
-from fastvideo_cli.cli.flags import GroupedHelp
+from fastvideo_cli.cli.flags import GroupedHelp, Quiet, Verbose
 from fastvideo_cli.cli.generate import generate
 from fastvideo_cli.cli.plan import plan
 from fastvideo_cli.cli.presets import presets
@@ -43,7 +44,29 @@ app.command()(doctor)
 app.add_typer(bench.app, name="bench")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"fastvideo-cli {version('fastvideo-cli')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    pass  # `command` reads these flags
+
+
 def main() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # it was closed, and the next file to be opened would take its place
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     # Torch would keep what `--compile` builds in the temporary folder, which a restart empties.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())

@@ -10,7 +10,8 @@ import typer
 from fastvideo_cli.cli.console import describe_streaming, print_table
 from fastvideo_cli.cli.flags import AsJson, Configs, command
 from fastvideo_cli.messages import EXIT_OK, InputError, gigabytes, times
-from fastvideo_cli.settings.overrides import Overrides, read_value
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.reading import read_value
 from fastvideo_cli.settings.sources import merge_configs
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
 Repeats = Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs; the fastest counts.")]
 
-PROBLEM_FLAGS = ("model_path", "height", "width", "num_frames", "device", "dtype")
+PROBLEM_FLAGS = ("model_path", "height", "width", "size", "num_frames", "device", "dtype")
 MASK_FLAGS = ("attention", "density", "tile_score", "vsa_sparsity", "window", "tile", "mask_strategy_file_path")
 ATTENTION_FLAGS = (*MASK_FLAGS, "attention_backend", "attention_precision")
 RANK_FLAGS = ("num_gpus", "sp_size", "ring_degree", "cfg_parallel", "guidance_scale", "shard_weights", "kv_exchange")

@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import TextIO
 
 from fastvideo_cli.messages import EXIT_FAILURE, LOST_PEER, Failure, gigabytes, is_first_rank, log
 
@@ -17,8 +18,40 @@ def plain(text: str) -> str:
     return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def _write_line(text: str, stream: TextIO) -> OSError | None:
+    """In one write, since replicas share the streams. One that fails is given up, and the run goes on."""
+    try:
+        print(text + "\n", end="", file=stream, flush=True)
+    except OSError as error:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None
+
+
 def say(text: str) -> None:
-    print(plain(text) + "\n", end="", file=sys.stderr, flush=True)
+    _write_line(plain(text), sys.stderr)
+
+
+def inform(text: str) -> None:
+    """Unless `--quiet`."""
+    if not is_quiet():
+        say(text)
+
+
+def print_result(text: str) -> None:
+    """To standard output, for a run that has more to do."""
+    error = _write_line(text, sys.stdout)
+    if error and not isinstance(error, BrokenPipeError):
+        say(f"Notice: Cannot write to standard output: {error.strerror}. The videos are still made.")
+
+
+def is_quiet() -> bool:
+    return log.level > logging.WARNING
+
+
+def is_verbose() -> bool:
+    return log.level == logging.INFO
 
 
 class Notices(logging.Handler):
@@ -29,15 +62,16 @@ class Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (text := record.getMessage()) not in self.said:
             self.said.add(text)
-            say(f"Notice: {text}")
+            inform(f"Notice: {text}")
 
 
-def route_notices() -> None:
+def route_notices(quiet: bool = False, verbose: bool = False) -> None:
     """Show the notices that belong to no running job, each once, and keep the libraries' advice out of the way."""
+    log.setLevel(logging.ERROR if quiet else logging.INFO if verbose else logging.WARNING)
     log.handlers = [Notices()]
     logging.getLogger("tile_attn").handlers = log.handlers if is_first_rank() else [logging.NullHandler()]
     for name in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY"):
-        os.environ.setdefault(name, "error")
+        os.environ.setdefault(name, "warning" if verbose else "error")
 
 
 def report_failure(failure: Failure) -> int:

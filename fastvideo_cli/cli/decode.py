@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fastvideo_cli.cli.flags import Configs, command
+from fastvideo_cli.cli.flags import SHORT_FLAGS, Configs, command
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.pool.imports import importing
 from fastvideo_cli.settings.documents import Pairs, json_tree
@@ -14,7 +14,7 @@ from fastvideo_cli.settings.schema import DECODING
 from fastvideo_cli.settings.sources import NO_PRESET, merge_configs, read_config_tree
 
 
-@command(DECODING)
+@command(DECODING, SHORT_FLAGS)
 def decode(
     flags: Overrides,
     latents: Annotated[Path, typer.Argument(metavar="LATENTS", help="A file from --save-latents.")],

@@ -11,27 +11,28 @@ from fastvideo_cli.outputs.record import to_json
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides
-from fastvideo_cli.settings.rows import read_rows, stream_rows
+from fastvideo_cli.settings.rows import read_rows, stream_rows, until_too_many_errors
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.settings.values import STANDARD_STREAM
 
 
-def print_dry_run(overrides: Overrides) -> None:
+def print_dry_run(overrides: Overrides, on_one_line: bool) -> None:
+    indent = None if on_one_line else 2
     overrides = resolve_machine(overrides)
     is_piped = overrides.get("output_path") == STANDARD_STREAM
     if is_piped:
         pipe.check_single_video(overrides)
-    rows = list(stream_rows()) if overrides.get("jobs") == STANDARD_STREAM else read_rows(overrides)
+    rows = until_too_many_errors(stream_rows()) if overrides.get("jobs") == STANDARD_STREAM else read_rows(overrides)
     checkpoint = _best_known_checkpoint(overrides["model_path"])
     if checkpoint is None:
         size = dict(zip(("height", "width"), overrides.get("preset_size", ())))
-        unresolved = {name: value for name, value in overrides.items() if name not in NOT_SETTINGS}
-        print(to_json(size | unresolved))
+        unresolved = {name: value for name, value in overrides.items() if name not in NOT_SETTINGS or name == "seconds"}
+        print(to_json(size | unresolved, indent))
         return
 
     runs_here = _runs_here(overrides)
     videos = batch.count_videos(rows, overrides) if runs_here else 1
-    model = Model.open(checkpoint, overrides, videos, dry=True)
+    model = Model.open(checkpoint, overrides, videos, dry=True).for_batch()
     checked = pipe.check_piped(model) if is_piped else batch.check(batch.expand(rows, model), model)
     is_local = checkpoint.folder and not checkpoint.revision
     if model.files and is_local:
@@ -43,7 +44,7 @@ def print_dry_run(overrides: Overrides) -> None:
     notice(f"{len(checked.pending)} video(s) to make, and {len(checked.finished)} already made.")
     first_settings = next((job.settings for job in checked.samples.values()), model.settings)
     batch_settings = {name: overrides[name] for name in Batch.model_fields if name in overrides}
-    print(to_json(first_settings.model_dump(mode="json") | batch_settings))
+    print(to_json(first_settings.model_dump(mode="json") | batch_settings, indent))
 
 
 def _best_known_checkpoint(source: str) -> Checkpoint | None:

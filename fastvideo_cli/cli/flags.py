@@ -1,6 +1,6 @@
 """Flags from the declared settings, and one way of reporting errors."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -10,11 +10,20 @@ import typer
 from typer.core import TyperCommand
 
 from fastvideo_cli.cli.console import report_failure, route_notices
-from fastvideo_cli.messages import EXIT_INTERRUPTED, Failure, explain, flag
-from fastvideo_cli.settings.overrides import read_flags
-from fastvideo_cli.settings.schema import GROUPS, REPEATS, Settings, metadata, settings_with
+from fastvideo_cli.messages import EXIT_INTERRUPTED, Failure, InputError, explain, flag
+from fastvideo_cli.settings.reading import read_flags
+from fastvideo_cli.settings.schema import ALIASES, FIELDS, GROUPS, REPEATS, metadata, settings_with
 
 Command = Callable[..., None]
+COMMON = "Most used"
+MOST_USED = (
+    *("prompt", "output_path", "model_path", "image_path", "size", "seconds", "num_frames"),
+    *("num_inference_steps", "guidance_scale", "seed", "num_gpus"),
+)
+NO_SHORT_FLAGS: Mapping[str, str] = {}
+SHORT_FLAGS = {"prompt": "-p", "output_path": "-o"}
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show only results and errors.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also show settings, steps and libraries' warnings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Configs = Annotated[
     list[str] | None,
@@ -23,7 +32,7 @@ Configs = Annotated[
         metavar="NAME_OR_FILE",
         help="A preset, a YAML or JSON file, or a video's record. Repeat it; the later one wins. "
         "none turns the model's own preset off.",
-        rich_help_panel="Input",
+        rich_help_panel=COMMON,
     ),
 ]
 
@@ -43,26 +52,35 @@ class GroupedHelp(TyperCommand):
                 formatter.write_dl(help_records)
 
 
-def command(setting_names: Collection[str] = ()) -> Callable[[Command], Command]:
+def command(
+    setting_names: Collection[str] = (), short_flags: Mapping[str, str] = NO_SHORT_FLAGS
+) -> Callable[[Command], Command]:
     """Give a command a flag for each of these settings. Their values reach it as its argument `flags`."""
 
     def decorate(function: Command) -> Command:
         @wraps(function)
-        def run(context: typer.Context, **arguments: object) -> None:
-            route_notices()
+        def run(context: typer.Context, quiet: bool, verbose: bool, **arguments: object) -> None:
             with _reporting_errors():
+                before_command = context.find_root().params
+                _set_verbosity(quiet or before_command["quiet"], verbose or before_command["verbose"])
                 if setting_names:
                     values = {name: arguments.pop(name) for name in setting_names}
                     arguments["flags"] = read_flags(values, context.args)
                 function(**arguments)
 
         # Typer builds the flags from the signature.
-        parameters = _parameters(function, setting_names)
+        parameters = _parameters(function, setting_names, short_flags)
         run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
     return decorate
+
+
+def _set_verbosity(quiet: bool, verbose: bool) -> None:
+    route_notices(quiet, verbose)
+    if quiet and verbose:
+        raise InputError("--quiet has no meaning beside --verbose. Drop one.")
 
 
 @contextmanager
@@ -80,8 +98,8 @@ def _reporting_errors() -> Iterator[None]:
         raise typer.Exit(status) from None
 
 
-def _parameters(function: Command, setting_names: Collection[str]) -> list[Parameter]:
-    """In the order of the help: --config, the settings by group, then the command's other parameters."""
+def _parameters(function: Command, setting_names: Collection[str], short_flags: Mapping[str, str]) -> list[Parameter]:
+    """In the order of the help: --config, the most used settings, the others by group, and the command's own."""
     declared = signature(function).parameters
     own = {name: parameter.replace(kind=Parameter.KEYWORD_ONLY) for name, parameter in declared.items()}
     own.pop("flags", None)
@@ -89,16 +107,22 @@ def _parameters(function: Command, setting_names: Collection[str]) -> list[Param
     parameters = [Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)]
     if "config" in own:
         parameters.append(own.pop("config"))
-    for group in GROUPS:
-        parameters += [_setting_parameter(name, group.__name__) for name in group.model_fields if name in setting_names]
+    sections = dict.fromkeys(MOST_USED, COMMON)
+    sections |= {name: group.__name__ for group in GROUPS for name in group.model_fields if name not in MOST_USED}
+    for name, section in sections.items():
+        if name in setting_names:
+            parameters.append(_setting_parameter(name, section, short_flags.get(name)))
+    for name, annotation in (("quiet", Quiet), ("verbose", Verbose)):
+        own[name] = Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=annotation)
     return [*parameters, *own.values()]
 
 
-def _setting_parameter(name: str, help_section: str) -> Parameter:
+def _setting_parameter(name: str, help_section: str, short_flag: str | None) -> Parameter:
     """Values arrive as text, and are read by the same code as a file's."""
-    field = Settings.model_fields[name]
+    field = FIELDS[name]
+    aliases = [flag(alias) for alias, setting in ALIASES.items() if setting == name]
     option = typer.Option(
-        flag(name),
+        *filter(None, [short_flag, *aliases, flag(name)]),
         metavar=metadata(name)["metavar"] or " ",
         help=field.description,
         rich_help_panel=help_section,

@@ -4,22 +4,32 @@ from typing import Annotated
 
 import typer
 
-from fastvideo_cli.cli.flags import Configs, command
+from fastvideo_cli.cli.flags import COMMON, SHORT_FLAGS, Configs, command
 from fastvideo_cli.pool.imports import importing
 from fastvideo_cli.settings.overrides import Overrides
-from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.settings.schema import FIELDS
 from fastvideo_cli.settings.sources import merge_configs
 
 
-@command(Settings.model_fields)
+@command(FIELDS, SHORT_FLAGS)
 def generate(
     flags: Overrides,
     config: Configs = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the settings and print them as JSON.", rich_help_panel="Output")
+        bool, typer.Option("--dry-run", help="Check the settings and print them as JSON.", rich_help_panel=COMMON)
+    ] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print each video's path, times and density as a line of JSON.")
     ] = False,
 ) -> None:
-    """Make a video. Try: fastvideo generate --config demo"""
+    """Make a video.
+
+    \b
+    Examples:
+      fastvideo generate --config demo -p "lava drifting up" -o lava.mp4
+      fastvideo generate --config wan2.1-t2v-1.3b -p "A fox in snow" --size 832x480 --seconds 5
+      fastvideo generate --config wan2.2-i2v-a14b --config fast --image-path fox.jpg -p "It runs" --num-gpus 8
+    """
     overrides = merge_configs(config or (), flags)
 
     with importing("torch"):
@@ -27,6 +37,6 @@ def generate(
         from fastvideo_cli.cli.running import make_videos
 
     if dry_run:
-        print_dry_run(overrides)
+        print_dry_run(overrides, as_json)
     else:
-        raise typer.Exit(make_videos(overrides))
+        raise typer.Exit(make_videos(overrides, as_json))

@@ -6,15 +6,16 @@ import sys
 
 import torch
 
-from fastvideo_cli.cli.console import say
+from fastvideo_cli.cli.console import inform
+from fastvideo_cli.cli.progress import Display
 from fastvideo_cli.cli.reporter import Reporter
 from fastvideo_cli.engine.events import Done, Event, Failed, Frames
 from fastvideo_cli.jobs.batch import Checked, Request
 from fastvideo_cli.jobs.job import Wanted
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError, RunError, flag
+from fastvideo_cli.outputs.extras import check_extras
 from fastvideo_cli.outputs.fragments import FragmentWriter
-from fastvideo_cli.outputs.target import check_extras
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Batch, Settings
 
@@ -50,8 +51,8 @@ def take_standard_output() -> int:
 class PipeReporter(Reporter):
     """Also writes the frames. A reader that leaves cancels the job, which is no failure."""
 
-    def __init__(self, descriptor: int, settings: Settings, shows_progress: bool) -> None:
-        super().__init__(single_video=True, shows_progress=shows_progress)
+    def __init__(self, descriptor: int, settings: Settings, display: Display | None) -> None:
+        super().__init__(single_video=True, display=display)
         self._descriptor = descriptor
         self._settings = settings
         self._writer: FragmentWriter | None = None
@@ -78,8 +79,8 @@ class PipeReporter(Reporter):
         if not (isinstance(event, Failed) and event.cancelled):
             super()._show(event)
         elif self._hang_up.poll(0):
-            self._end_bar(event.job_id)
-            say("Stopped, since the reader has closed the pipe.")
+            self._show_progress(event)
+            inform("Stopped, since the reader has closed the pipe.")
 
     def _write(self, event: Event) -> None:
         if isinstance(event, Frames):

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fastvideo_cli.cli.console import describe_streaming, plain, print_table
-from fastvideo_cli.cli.flags import AsJson, Configs, command
+from fastvideo_cli.cli.flags import SHORT_FLAGS, AsJson, Configs, command
 from fastvideo_cli.messages import InputError, flag, gigabytes, notice
 from fastvideo_cli.pool.imports import importing
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides
-from fastvideo_cli.settings.schema import REPEATS, Settings, settings_with
+from fastvideo_cli.settings.schema import FIELDS, REPEATS, settings_with
 from fastvideo_cli.settings.sources import merge_configs
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ SPLIT_HEADINGS = {
 }
 
 
-@command(Settings.model_fields)
+@command(FIELDS, SHORT_FLAGS)
 def plan(
     flags: Overrides,
     config: Configs = None,

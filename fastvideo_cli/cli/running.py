@@ -5,18 +5,20 @@ from contextlib import closing
 from functools import partial
 
 from fastvideo_cli.cli import pipe
-from fastvideo_cli.cli.console import say
+from fastvideo_cli.cli.console import inform
+from fastvideo_cli.cli.progress import choose_display
 from fastvideo_cli.cli.ranks import on_ranks
-from fastvideo_cli.cli.reporter import Reporter, Tally
+from fastvideo_cli.cli.reporter import Reporter, Tally, print_video
 from fastvideo_cli.jobs import batch
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
-from fastvideo_cli.messages import EXIT_OK, is_first_rank, notice
+from fastvideo_cli.messages import EXIT_OK, InputError, is_first_rank, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.parallel.devices import check_device, claim_device
+from fastvideo_cli.parallel.launcher import announce_other_launcher, launched_ranks
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import Group, init_world, launched_ranks
+from fastvideo_cli.parallel.mesh import Group, init_world
 from fastvideo_cli.pool.batch import run_batch
 from fastvideo_cli.pool.loading import load_engine
 from fastvideo_cli.pool.loop import run_jobs
@@ -27,25 +29,28 @@ from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
 from fastvideo_cli.settings.values import STANDARD_STREAM
 
 
-def make_videos(overrides: Overrides) -> int:
+def make_videos(overrides: Overrides, as_json: bool) -> int:
     """Gives the exit status."""
     overrides = resolve_machine(overrides)
     if overrides.get("output_path") == STANDARD_STREAM:
+        if as_json:
+            raise InputError("--json and --output-path - would both write to standard output. Drop one.")
         return _make_piped(overrides)
     world = _join_ranks(overrides)
     streamed = overrides.get("jobs") == STANDARD_STREAM
     rows = [] if streamed else world.run_on_rank0(lambda: read_rows(overrides))
     videos = batch.count_videos(rows, overrides)
-    model = Model.open(open_checkpoint(overrides["model_path"]), overrides, videos)
+    model = Model.open(open_checkpoint(overrides["model_path"]), overrides, videos).for_batch()
     model.check_ranks_agree(world)
 
     if streamed:
         checked = None
     else:
-        checked = world.run_on_rank0(lambda: _check(rows, model))
+        checked = world.run_on_rank0(lambda: _check(rows, model, as_json))
         if not checked.pending:
             return EXIT_OK
-    return _run(model, checked, Reporter(single_video=videos == 1, shows_progress=world.rank == 0))
+    display = choose_display(len(checked.pending) if checked else None) if world.rank == 0 else None
+    return _run(model, checked, Reporter(single_video=videos == 1, display=display, as_json=as_json))
 
 
 def _make_piped(overrides: Overrides) -> int:
@@ -55,11 +60,13 @@ def _make_piped(overrides: Overrides) -> int:
     model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
     model.check_ranks_agree(world)
     checked = world.run_on_rank0(lambda: pipe.check_piped(model))
-    return _run(model, checked, pipe.PipeReporter(descriptor, model.settings, shows_progress=world.rank == 0))
+    display = choose_display(videos=1) if world.rank == 0 else None
+    return _run(model, checked, pipe.PipeReporter(descriptor, model.settings, display))
 
 
 def _join_ranks(overrides: Overrides) -> Group:
     """Under torchrun this is already one of the ranks. Otherwise it is alone so far."""
+    announce_other_launcher()
     check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
     return init_world(claim_device(overrides["device"])) if launched_ranks() else Group()
 
@@ -72,14 +79,15 @@ def _run(model: Model, checked: batch.Checked | None, reporter: Reporter) -> int
     return on_ranks(partial(_run_here, model, checked, reporter), settings.num_gpus, settings.device, settings.timeout)
 
 
-def _check(rows: list[Row], model: Model) -> batch.Checked:
+def _check(rows: list[Row], model: Model, as_json: bool) -> batch.Checked:
     checked = batch.check(batch.expand(rows, model), model)
     if checked.repeated:
         notice(f"{checked.repeated} row(s) repeat an earlier one, and are made once.")
     if checked.finished:
         what = f"{checked.finished[0]} is" if len(checked.finished) == 1 else f"{len(checked.finished)} videos are"
         notice(f"Skipped: {what} already made with these settings. Pass --overwrite to make them again.")
-        print(*checked.finished, sep="\n", flush=True)
+    for video in checked.finished:
+        print_video(video, record=None, as_json=as_json)
     if 0 < len(checked.pending) < model.settings.dp_size:
         notice(f"Only {len(checked.pending)} of the {model.settings.dp_size} replicas have a video to make.")
     return checked
@@ -110,11 +118,11 @@ def _requests(model: Model, checked: batch.Checked | None) -> Iterator[batch.Req
     if checked:
         yield from checked.pending
     else:
-        say("Ready for rows on standard input.")
+        inform("Ready for rows on standard input.")
         yield from batch.expand(stream_rows(), model)
 
 
 def _conclude(total: Tally, reporter: Reporter) -> int:
     if is_first_rank() and not reporter.single_video:
-        say(f"{total.done} video(s) done, {total.failed} failed.")
+        inform(f"{total.done} video(s) done, {total.failed} failed.")
     return total.exit_status

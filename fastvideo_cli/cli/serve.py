@@ -12,8 +12,9 @@ from fastvideo_cli.cli.flags import Configs, command
 from fastvideo_cli.messages import InputError, flag
 from fastvideo_cli.pool.imports import importing
 from fastvideo_cli.server.options import DEFAULT_MAX_PIXELS, DEFAULT_MAX_QUEUE, Options
-from fastvideo_cli.settings.overrides import Overrides, read_value
-from fastvideo_cli.settings.schema import Batch, Settings
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.reading import read_value
+from fastvideo_cli.settings.schema import FIELDS, Batch, Settings
 from fastvideo_cli.settings.sources import merge_configs
 
 NOT_FOR_A_SERVER = (*Batch.model_fields, "save_latents", "save_frames", "save_strategy", "trace", "overwrite")
@@ -23,7 +24,7 @@ def _option(metavar: str, description: str, **options: Any) -> Any:
     return typer.Option(metavar=metavar, help=description, rich_help_panel="Server", **options)
 
 
-@command([name for name in Settings.model_fields if name not in NOT_FOR_A_SERVER])
+@command([name for name in FIELDS if name not in NOT_FOR_A_SERVER])
 def serve(
     flags: Overrides,
     config: Configs = None,

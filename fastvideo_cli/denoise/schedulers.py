@@ -39,6 +39,10 @@ def make_scheduler(
         kind = _with_fixed_timesteps(kind, settings.timesteps, family.noise_levels(settings))
     elif shift_key(family):
         options |= {"shift": settings.flow_shift, "flow_shift": settings.flow_shift}
+    if settings.num_inference_steps == 1:
+        options["shift_terminal"] = None  # one level cannot be stretched to end there: that divides by 0
+    if hasattr(kind, "set_begin_index"):
+        kind = _with_first_step_first(kind)
     if settings.strength and not family.skips_steps_itself:
         kind = _with_last_steps(kind, settings.denoising_steps, of=settings.num_inference_steps)
     if "generator" in inspect.signature(kind.step).parameters:
@@ -71,6 +75,19 @@ def _with_fixed_timesteps(
             self.timesteps = torch.tensor(timesteps).to(device)
 
     return FixedTimesteps
+
+
+def _with_first_step_first(kind: type[SchedulerMixin]) -> type[SchedulerMixin]:
+    """A large shift can round the first two timesteps to one value. diffusers would then begin at the second."""
+
+    class FirstStepFirst(kind):  # type: ignore[valid-type, misc]
+        @wraps(kind.set_timesteps)
+        def set_timesteps(self, *args: object, **kwargs: object) -> None:
+            super().set_timesteps(*args, **kwargs)
+            if len(self.timesteps) > 1 and self.timesteps[0] == self.timesteps[1]:
+                self.set_begin_index(0)
+
+    return FirstStepFirst
 
 
 def _with_last_steps(kind: type[SchedulerMixin], steps: int, of: int) -> type[SchedulerMixin]:

@@ -78,7 +78,7 @@ def make_in_chunks(engine: Engine, run: Run) -> Made:
 
     if path := settings.save_latents:
         whole = SavedLatents(torch.cat(to_save, dim=2))
-        mesh.replica.run_on_rank0(lambda: save_latents(path, [whole], job.key, settings))
+        run.delivery.save_side_file(lambda: save_latents(path, [whole], job.key, settings))
     working_seconds = stages.measured["denoise"]["seconds"] + stages.measured["decode"]["seconds"]
     streaming = {
         "frames_per_second": round(settings.num_frames / working_seconds, 2),

@@ -37,7 +37,9 @@ from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError, warn
 from fastvideo_cli.models.checkpoint import TEXT_ENCODERS
 from fastvideo_cli.models.processors import GATE
-from fastvideo_cli.outputs.target import check_extras, claim, workspace
+from fastvideo_cli.outputs.claim import claim
+from fastvideo_cli.outputs.extras import check_extras
+from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 
@@ -96,12 +98,13 @@ class Engine:
             folder = workspace(video) if video else None
             run = Run(job, self.family, backend, free_memory, folder, stages, progress, delivery)
             held.callback(self.offload.release)
-            with traced(job.settings.trace, job.key, self.mesh.replica):
+            with traced(job, delivery):
                 make = make_in_chunks if job.settings.chunk_frames else make_in_segments
                 made = make(self, run)
             record = delivery.finish(make_record(job, made, self.mesh, stages, self.offload.mode))
             self._unreported_stages = {}
-            return Done(job.id, video, record, delivery.wanted_frames(), delivery.wanted_sound())
+            frames, sound = delivery.wanted_frames(), delivery.wanted_sound()
+            return Done(job.id, video, record, frames, sound, tuple(delivery.unwritten))
 
     def _on_every_rank(self, work: Callable[[], T]) -> T:
         """Ranks may have different GPUs or files. What one of them refuses, all must."""
@@ -140,7 +143,8 @@ class Engine:
 def _claim(job: Job, held: ExitStack) -> tuple[Path | None, bool]:
     """Where the video goes, if anywhere, and whether it is there already."""
     if job.wanted.file:
-        return held.enter_context(claim(job.settings, job.key))
+        target = held.enter_context(claim(job.settings, job.key))
+        return target.video, target.finished
     check_extras(job.settings, job.key, taken=set())
     return None, False
 

@@ -56,6 +56,7 @@ class Done:
     record: Record | None  # None if the video was there already
     frames: np.ndarray | None = field(default=None, compare=False, repr=False)  # if they were wanted, and made
     sound: Sound | None = field(default=None, compare=False, repr=False)  # likewise
+    unwritten: tuple[str, ...] = ()  # why each side file that failed did so
 
 
 @dataclass(frozen=True)

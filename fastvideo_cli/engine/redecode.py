@@ -15,12 +15,13 @@ from fastvideo_cli.messages import InputError, flag, notice, times
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import SOUND_DECODERS, WEIGHTED, Checkpoint, components_of, open_checkpoint
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.outputs.extras import check_extras
 from fastvideo_cli.outputs.files import atomic, check_new
 from fastvideo_cli.outputs.formats import FORMATS, format_of
 from fastvideo_cli.outputs.frames import FrameSaver
 from fastvideo_cli.outputs.latents import LatentsFile, SavedLatents
 from fastvideo_cli.outputs.sound import Sound
-from fastvideo_cli.outputs.target import check_extras, named_file
+from fastvideo_cli.outputs.target import named_file
 from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.mesh import Mesh
@@ -30,7 +31,17 @@ from fastvideo_cli.weights.files import check_components, download
 from fastvideo_cli.weights.spec import locate
 
 # What else of a video's settings says what its latents hold.
-SHAPING = ("height", "width", "preset_size", "num_frames", "chunk_frames", "seed", "dtype", "recorded_inputs")
+SHAPING = (
+    "height",
+    "width",
+    "preset_size",
+    "num_frames",
+    "seconds",
+    "chunk_frames",
+    "seed",
+    "dtype",
+    "recorded_inputs",
+)
 
 
 def _settings(overrides: Overrides, family: Family) -> Settings:
@@ -99,7 +110,7 @@ def decode_file(path: Path, file: LatentsFile, overrides: Overrides) -> Path:
     settings = _settings(overrides, family)
     name = format_of(settings)
     video = named_file(settings.output_path) or Path(settings.output_path, f"{path.stem}.{name}")
-    check_new(video, settings.overwrite, inputs=[path])
+    check_new(video, settings.overwrite, inputs=[path, *overrides.get("config_files", ())])
     frames_key = f"decoded from {path}"
     check_extras(settings, frames_key, taken={video})
     check_device(settings.device, 1)

@@ -88,7 +88,7 @@ class Chain:
         noise = generation.generator.get_state()[None] if settings.decode_noise_scale else None
         saved = SavedLatents(latents.video, latents.audio, noise)
         if is_last:  # before decoding, which may fail
-            self.ranks.run_on_rank0(lambda: self._save_extras(saved, generation))
+            self._save_extras(saved, generation)
 
         with self.run.stages("decode"):
             frames, tiles = engine.decode(latents, settings, generation.generator)
@@ -141,12 +141,13 @@ class Chain:
         self.run.delivery.add(frames, sound)
 
     def _save_extras(self, last: SavedLatents, generation: Generation) -> None:
-        job = self.job
-        if path := job.settings.save_latents:
-            save_latents(path, [*self._to_save, last], job.key, job.settings)
-        if path := job.settings.save_strategy:
-            assert generation.schedule
-            write_bytes(path, to_ours(generation.schedule.as_strategy(), job.key).encode())
+        job, save = self.job, self.run.delivery.save_side_file
+        if latents_path := job.settings.save_latents:
+            save(lambda: save_latents(latents_path, [*self._to_save, last], job.key, job.settings))
+        if strategy_path := job.settings.save_strategy:
+            schedule = generation.schedule
+            assert schedule
+            save(lambda: write_bytes(strategy_path, to_ours(schedule.as_strategy(), job.key).encode()))
 
     # Finished segments, for a run that is killed
 

@@ -1,29 +1,39 @@
 """`--trace`: a profiler trace that Perfetto opens."""
 
+import errno
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
+from fastvideo_cli.engine.delivery import Delivery
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.outputs.files import atomic
-from fastvideo_cli.parallel.mesh import Group
 
 
 @contextmanager
-def traced(path: str | None, key: str, ranks: Group) -> Iterator[None]:
+def traced(job: Job, delivery: Delivery) -> Iterator[None]:
     """Of the first rank."""
+    path = job.settings.trace
     if path is None:
         yield
         return
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    is_first = delivery.mesh.replica.rank == 0
     profile = torch.profiler.profile()
-    with profile if ranks.rank == 0 else nullcontext():
-        if ranks.rank == 0:
-            profile.add_metadata("key", key)
+    with profile if is_first else nullcontext():
+        if is_first:
+            profile.add_metadata("key", job.key)
         yield
+    delivery.save_side_file(lambda: _export(profile, Path(path)))
 
-    def export() -> None:
-        with atomic(Path(path)) as partial:
-            profile.export_chrome_trace(str(partial))
 
-    ranks.run_on_rank0(export)
+def _export(profile: torch.profiler.profile, path: Path) -> None:
+    """The profiler raises nothing when it fails, and leaves its own unfinished file."""
+    with atomic(path) as partial:
+        profile.export_chrome_trace(str(partial))
+        Path(f"{partial}.tmp").unlink(missing_ok=True)
+        if not partial.exists():
+            raise OSError(errno.ENOSPC, "the profiler could not finish it, as with a full disk or a file size limit")

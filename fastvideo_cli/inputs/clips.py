@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL.Image import Image
 
-from fastvideo_cli.inputs import images
+from fastvideo_cli.inputs import downloads, images
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.weights.fingerprints import fingerprint_files
 
@@ -53,7 +53,7 @@ class FrameFolder:
 
     def frames(self, fps: int, first: int, count: int) -> Iterator[Image]:
         for path in islice(self._files(fps), first, first + count):
-            yield images.open_image(images.fetch(str(path)), str(path))
+            yield images.open_image(downloads.fetch(str(path)), str(path))
 
     def survey(self, fps: int, count: int) -> Survey:
         return Survey(frames=sum(1 for _ in self.frames(fps, 0, count)))
@@ -65,11 +65,15 @@ class FrameFolder:
         return fingerprint_files(self._files(fps)[:count])
 
     def _files(self, fps: int) -> list[Path]:
-        not_hidden = Path(self.source).glob("[!.]*")
-        files = sorted((path for path in not_hidden if path.suffix.lower() in FRAME_SUFFIXES), key=_natural_order)
+        files = frame_files(Path(self.source))
         if not files:
             raise InputError(f"The folder {self.source} has no PNG, JPEG or WebP frames.")
         return files[round(self.start * fps) :]
+
+
+def frame_files(folder: Path) -> list[Path]:
+    not_hidden = folder.glob("[!.]*")
+    return sorted((path for path in not_hidden if path.suffix.lower() in FRAME_SUFFIXES), key=_natural_order)
 
 
 def _natural_order(path: Path) -> list[str | int]:

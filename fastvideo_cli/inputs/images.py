@@ -2,54 +2,15 @@
 
 import io
 import warnings
-from http.client import HTTPException, HTTPMessage
-from pathlib import Path
 from typing import IO
-from urllib import request
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from fastvideo_cli.messages import InputError, times
-from fastvideo_cli.settings.documents import MIB, read_up_to
+from fastvideo_cli.messages import InputError, warn
 
 FORMATS = ("JPEG", "PNG", "WEBP")
-MAX_IMAGE_BYTES = 256 * MIB
 MAX_IMAGE_PIXELS = 1 << 27
-
-
-class HttpsOnly(request.HTTPRedirectHandler):
-    def redirect_request(
-        self, req: request.Request, fp: IO[bytes], code: int, msg: str, headers: HTTPMessage, newurl: str
-    ) -> request.Request | None:
-        if not newurl.startswith("https://"):
-            raise OSError("it redirects away from https")
-        return super().redirect_request(req, fp, code, msg, headers, newurl)
-
-
-def is_url(source: str) -> bool:
-    return source.lower().startswith("https://")
-
-
-def _open(source: str) -> IO[bytes]:
-    if not is_url(source):
-        return Path(source).open("rb")
-    opener = request.build_opener(HttpsOnly)
-    return opener.open(request.Request(source, headers={"User-Agent": "fastvideo-cli"}), timeout=30)
-
-
-def fetch(source: str) -> bytes:
-    if "://" in source and not is_url(source):
-        raise InputError(f"{source}: an image's URL must begin with https://.")
-    try:
-        with _open(source) as file:
-            data = read_up_to(file, MAX_IMAGE_BYTES)
-    except (OSError, ValueError, HTTPException) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read the image {source}: {reason}.") from None
-    if len(data) > MAX_IMAGE_BYTES:
-        raise InputError(f"The image {source} is larger than the limit of {MAX_IMAGE_BYTES // MIB} MiB.")
-    return data
 
 
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
@@ -83,16 +44,28 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return Image.composite(image, background, alpha)
 
 
+def _turn_upright(image: Image.Image, source: str) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ImageOps.exif_transpose(image, in_place=True)
+    except Exception:  # Pillow's reader of EXIF raises whatever the damage happens to cause
+        warn(f"{source} has damaged EXIF data. Its pixels are used, perhaps without a rotation that was noted there.")
+
+
 def open_image(data: bytes, source: str) -> Image.Image:
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        with warnings.catch_warnings(action="ignore"):  # of its size, which has our own limit, and of its metadata
             image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MAX_IMAGE_PIXELS:
-            raise ValueError(f"its {times(*image.size)} pixels are over the limit of {MAX_IMAGE_PIXELS:,}")
-        return to_rgb(ImageOps.exif_transpose(image))
+            raise Image.DecompressionBombError
+        image.load()
+        _turn_upright(image, source)
+        return to_rgb(image)
+    except Image.DecompressionBombError:
+        raise InputError(f"{source} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels for an image.") from None
     except Image.UnidentifiedImageError:
-        raise InputError(f"{source} is not a JPEG, PNG or WebP image.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{source} is not a JPEG, PNG or WebP image, or its header is damaged.") from None
+    except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"Cannot read the image {source}: {error}.") from None
 
 
@@ -108,7 +81,9 @@ def is_still(file: IO[bytes]) -> bool:
 def to_file(image: Image.Image) -> bytes:
     """A PNG that `open_image` reads as the frame that a viewer would show of `image`."""
     file = io.BytesIO()
-    to_rgb(ImageOps.exif_transpose(image)).save(file, "PNG", compress_level=1, icc_profile=None)
+    upright = image.copy()
+    _turn_upright(upright, "The image")
+    to_rgb(upright).save(file, "PNG", compress_level=1, icc_profile=None)
     return file.getvalue()
 
 

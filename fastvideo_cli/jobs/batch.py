@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -11,16 +11,17 @@ from pathlib import Path
 from fastvideo_cli.inputs.in_memory import IMAGE_SETTINGS, Files
 from fastvideo_cli.jobs.job import Job, Wanted, draw_seed
 from fastvideo_cli.jobs.model import Model
-from fastvideo_cli.messages import InputError
+from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
+from fastvideo_cli.messages import MAX_ERRORS, InputError, summarise_errors
+from fastvideo_cli.outputs.files import is_one_name
 from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.names import templated_name
-from fastvideo_cli.outputs.target import Target, extra_files, find_target, named_file
+from fastvideo_cli.outputs.target import Target, find_target, named_files
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.rows import MAX_ROWS, Row
 from fastvideo_cli.settings.schema import Attention
 from fastvideo_cli.weights.spec import FILE_SETTINGS
 
-ERRORS_SHOWN = 50
 # Checked jobs are kept for their turn, up to this much memory. Those of a larger batch are prepared again.
 KEPT_JOB_BYTES = 256 << 20
 BYTES_PER_JOB = 8 << 10  # beside its images
@@ -94,18 +95,22 @@ class Checked:
 
 
 def check(requests: Iterable[Request], model: Model) -> Checked:
-    """Every request, before anything loads. All errors are reported together."""
+    """Every request, before anything loads. The errors are reported together."""
     checked = Checked()
     errors: list[str] = []
-    writers: dict[str, str] = {}
+    names = Names()
     seen: set[tuple[str, Path]] = set()
+    read: set[Path] = set()
+    replaced: list[Path] = []
     kept_bytes = 0
     for request in requests:
+        if len(errors) > MAX_ERRORS:
+            break
         try:
             job = request.prepare(model)
-            _claim_names(job, request.place or "another video", writers)
             key = job.key
             target = _find_target(job, key)
+            names.claim(named_files(job.settings), request.place or "another video")
         except InputError as error:
             errors.append(request.with_place(str(error)))
             continue
@@ -117,23 +122,33 @@ def check(requests: Iterable[Request], model: Model) -> Checked:
         else:
             kept_bytes += _bytes_of(job)
             checked.pending.append(replace(request, job=job) if kept_bytes <= KEPT_JOB_BYTES else request)
+            replaced += replaced_by(job.settings)
         seen.add((key, target.video))
+        read.update(read_by(job.settings))
     if errors:
-        raise InputError(_summarise(errors))
+        raise InputError(summarise_errors(errors))
+    check_inputs_survive(replaced, file_ids(read))  # those of the other rows
     return checked
 
 
-def _claim_names(job: Job, writer: str, writers: dict[str, str]) -> None:
-    """`writers` says who writes each file that is named so far."""
-    video = named_file(job.settings.output_path)
-    for path in filter(None, (video, *extra_files(job.settings).values())):
-        name = unicodedata.normalize("NFC", str(path)).casefold()
-        if name in writers:
-            raise InputError(
-                f"{path} is also written by {writers[name]}, at least on a disk that ignores case. Give each "
-                "video its own name: a folder as --output-path, or {index} or {seed} in --output-name."
-            )
-        writers[name] = writer
+class Names:
+    """Who writes each file that is named so far."""
+
+    def __init__(self) -> None:
+        self._by_folded_path: dict[str, list[tuple[Path, str]]] = defaultdict(list)
+
+    def claim(self, paths: Iterable[Path], writer: str) -> None:
+        for path in paths:
+            real_path = path.parent.resolve() / path.name
+            alike = self._by_folded_path[unicodedata.normalize("NFC", str(real_path)).casefold()]
+            for other_path, other_writer in alike:
+                if is_one_name(real_path, other_path):
+                    spelling = "" if real_path == other_path else f", as {other_path.name} on a disk that ignores case"
+                    raise InputError(
+                        f"{path} is also written by {other_writer}{spelling}. Give each video its own name: a folder "
+                        "as --output-path, or {index} or {seed} in --output-name."
+                    )
+            alike.append((real_path, writer))
 
 
 def _find_target(job: Job, key: str) -> Target:
@@ -154,11 +169,3 @@ def _kind_of_attention(job: Job, model: Model) -> object:
 def _bytes_of(job: Job) -> int:
     pixels = sum(image.width * image.height for image in (*job.inputs.images.values(), *job.inputs.references))
     return BYTES_PER_JOB + BYTES_PER_PIXEL * pixels
-
-
-def _summarise(errors: list[str]) -> str:
-    distinct = list(dict.fromkeys(errors))
-    lines = distinct[:ERRORS_SHOWN]
-    if len(distinct) > ERRORS_SHOWN:
-        lines.append(f"And {len(distinct) - ERRORS_SHOWN} more.")
-    return "\n".join(lines)

@@ -10,6 +10,7 @@ from PIL.Image import Image
 
 from fastvideo_cli.inputs import images
 from fastvideo_cli.inputs.clips import Clip, FrameFolder, Survey
+from fastvideo_cli.inputs.downloads import Fetch, is_url
 from fastvideo_cli.inputs.in_memory import Files, bytes_of
 from fastvideo_cli.inputs.video_file import VideoFile
 from fastvideo_cli.messages import InputError, flag, times, warn
@@ -40,10 +41,11 @@ class Inputs:
 class InputFiles:
     """Opened, but not yet fitted, since the video's size follows from them. A `dry` run does without the network."""
 
-    def __init__(self, overrides: Overrides, family: Family, in_memory: Files, dry: bool) -> None:
+    def __init__(self, overrides: Overrides, family: Family, in_memory: Files, dry: bool, fetch: Fetch) -> None:
         _check_images_wanted(overrides, family)
         self._in_memory = in_memory
         self._dry = dry
+        self._fetch_file = fetch
         self._sources: dict[str, str] = {}
         self._stills: dict[str, Image] = {}
         self._clips: dict[str, Clip] = {}
@@ -108,9 +110,9 @@ class InputFiles:
     def _fetch(self, source: str, setting: str) -> bytes | None:
         data = bytes_of(source, setting, self._in_memory)
         try:
-            return images.fetch(source) if data is None else data
+            return self._fetch_file(source) if data is None else data
         except InputError as error:
-            if not (self._dry and images.is_url(source)):
+            if not (self._dry and is_url(source)):
                 raise
             warn(f"Not checked: the image, and a size that follows from it. {error}")
             return None
@@ -153,7 +155,7 @@ def _check_images_wanted(overrides: Overrides, family: Family) -> None:
 def _is_still(clip: FrameFolder | VideoFile) -> bool:
     if isinstance(clip, FrameFolder):
         return False
-    if images.is_url(clip.source):
+    if is_url(clip.source):
         return True
     with clip.open_bytes() as file:
         return images.is_still(file)

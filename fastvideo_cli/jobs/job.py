@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fastvideo_cli.attention.schedule import Schedule, count_dense_steps, tiling_for
 from fastvideo_cli.attention.strategy import Strategy, read_strategy
+from fastvideo_cli.inputs.downloads import Fetch, fetch
 from fastvideo_cli.inputs.in_memory import Files
 from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.footage import check_footage
@@ -25,6 +26,7 @@ from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import digest, file_version
 
 INPUT_SAMPLE_RATE = 48_000  # to which an input's sound is brought
+LOW_FIRST_TIMESTEP = 500
 
 
 class Wanted(NamedTuple):
@@ -113,6 +115,7 @@ def prepare(
     weights: dict[str, str],
     dry: bool = False,
     in_memory: Files | None = None,
+    fetch_image: Fetch = fetch,
 ) -> Job:
     """`weights` holds the fingerprints of what the model is loaded from. A `dry` job does without the network."""
     if not overrides.get("prompt", "").strip():
@@ -121,7 +124,7 @@ def prepare(
     if "seed" in overrides:
         overrides = overrides | {"seed": draw_seed(overrides["seed"])}
 
-    files = InputFiles(overrides, family, in_memory or {}, dry)
+    files = InputFiles(overrides, family, in_memory or {}, dry, fetch_image)
     settings = resolve(overrides, family, files.aspect)
     _announce_corrections(settings, overrides, family, files.aspect)
     _warn_of_adjusted_size(settings, overrides, family)
@@ -136,6 +139,7 @@ def prepare(
         warn(advice)
     _warn_of_changed_inputs(job.fingerprints, recorded=overrides.get("recorded_inputs", {}))
     _warn_of_unused_guidance(settings, overrides)
+    _warn_of_low_first_timestep(settings)
     _warn_if_dense_after_all(job, family)
     _warn_of_format_limits(job, family)
     return job
@@ -180,6 +184,14 @@ def _warn_of_unused_guidance(settings: Settings, overrides: Overrides) -> None:
         warn("The negative prompt has no effect, since --guidance-scale is not above 1.")
     if settings.guidance_schedule == "dynamic":
         warn("--guidance-schedule has no effect, since --guidance-scale is not above 1.")
+
+
+def _warn_of_low_first_timestep(settings: Settings) -> None:
+    if settings.timesteps and settings.timesteps[0] < LOW_FIRST_TIMESTEP and not settings.video_path:
+        warn(
+            f"--timesteps begins at {settings.timesteps[0]:g}, but pure noise is 1000, so much of the noise will stay. "
+            "Are these in other units?"
+        )
 
 
 def _warn_if_dense_after_all(job: Job, family: Family) -> None:

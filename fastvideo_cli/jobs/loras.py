@@ -12,7 +12,9 @@ from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import file_version, fingerprint_files
 from fastvideo_cli.weights.lora import read_lora
-from fastvideo_cli.weights.spec import describe_unused, expert_setting, locate, name_converter
+from fastvideo_cli.weights.lora_files import lora_in, with_configs
+from fastvideo_cli.weights.spec import expert_setting, locate, name_converter
+from fastvideo_cli.weights.unused import describe_unapplied
 
 LORA_SETTINGS = ("lora_path", "lora_scale", "lora_path_2", "lora_scale_2")
 FileVersions = tuple[tuple[Path, object], ...]  # with `file_version`, so that an edited file misses a cache
@@ -66,8 +68,9 @@ def video_loras(overrides: Overrides, loaded: Settings, family: Family, dry: boo
         for lora in added:
             if path := paths[lora.source]:
                 check_fits(path, family, expert)
-        versions = tuple((path, file_version(path)) for source in sources if (path := paths[source]))
-        if len(versions) == len(sources):
+        located = [path for source in sources if (path := paths[source])]
+        if len(located) == len(sources):
+            versions = tuple((path, file_version(path)) for path in with_configs(located))
             loras.fingerprints[expert_setting("lora", expert)] = _fingerprint(versions)
     return loras
 
@@ -91,13 +94,15 @@ def _combine(
 
 
 def _is_same_file(first: str, second: str) -> bool:
-    return Path(first).resolve() == Path(second).resolve()
+    """A trainer's folder stands for the LoRA in it."""
+    files = (lora_in(path) if path.is_dir() else path for path in (Path(first), Path(second)))
+    return len({file.resolve() for file in files}) == 1
 
 
 def check_fits(path: Path, family: Family, expert: str) -> None:
     """Refuse a file of which nothing fits the expert, and give notice of any keys that do not."""
     if unused := _unused_keys(path, file_version(path), family, expert):
-        warn(describe_unused(path, unused))
+        warn(describe_unapplied(path, unused))
 
 
 @lru_cache(maxsize=64)

@@ -1,31 +1,42 @@
 """A model as it is known before loading: its files, its family, and the settings that loading fixes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
+from fastvideo_cli.inputs import downloads
 from fastvideo_cli.jobs.add_ons import Hardware, apply_add_on
 from fastvideo_cli.jobs.job import Job, prepare
 from fastvideo_cli.jobs.loras import LORA_SETTINGS, video_loras
 from fastvideo_cli.jobs.memory import most_replicas
+from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import Checkpoint
 from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.outputs.extras import EXTRAS
 from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.record import versions
-from fastvideo_cli.outputs.target import EXTRAS
 from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.parallel.mesh import Group
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides, as_preset, merge
 from fastvideo_cli.settings.schema import LOAD, Settings, settings_with
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
-from fastvideo_cli.weights.fingerprints import fingerprint_files, fingerprint_model
+from fastvideo_cli.weights.fingerprints import files_in, fingerprint_files, fingerprint_model, model_files
 from fastvideo_cli.weights.gates import has_gates
 from fastvideo_cli.weights.quantized import check_linear_precision
-from fastvideo_cli.weights.spec import FILE_SETTINGS, REPLACING_SETTINGS, Files, file_sources, locate, read_weight_spec
+from fastvideo_cli.weights.spec import (
+    FILE_SETTINGS,
+    REPLACING_SETTINGS,
+    Files,
+    file_sources,
+    files_read,
+    locate,
+    read_weight_spec,
+)
 
 
 def _locate_files(settings: Settings, fetch: bool) -> Files:
@@ -57,6 +68,7 @@ class Model:
     overrides: Overrides  # with the device, dtype and layout resolved
     files: Files  # LoRAs and single-file transformers, on this machine
     dry: bool = False  # nothing large is fetched, and what cannot be is left unchecked
+    fetch_image: downloads.Fetch = field(default=downloads.fetch)
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, overrides: Overrides, videos: int = 1, dry: bool = False) -> "Model":
@@ -92,8 +104,14 @@ class Model:
         if self.checkpoint.folder:
             fingerprints["model"] = fingerprint_model(self.checkpoint)
         for setting, paths in self.files.items():
-            fingerprints[setting.replace("_path", "")] = fingerprint_files(paths)
+            fingerprints[setting.replace("_path", "")] = fingerprint_files(files_read(setting, paths))
         return fingerprints
+
+    @cached_property
+    def input_files(self) -> list[Path]:
+        """Those that all videos share."""
+        named = [path for setting, paths in self.files.items() for path in files_in(files_read(setting, paths))]
+        return [*model_files(self.checkpoint), *named, *map(Path, self.overrides.get("config_files", ()))]
 
     def fetch(self) -> None:
         if self.checkpoint.revision:
@@ -117,8 +135,15 @@ class Model:
         if suffix_format(per_video.get("output_path", "")):  # which overrules the format of the other videos
             per_video = {"output_format": None} | per_video
         merged = merge(self.overrides, per_video) | fixed | loras.settings
-        job = prepare(merged, self.family, self.fingerprints | loras.fingerprints, self.dry, in_memory)
+        fingerprints = self.fingerprints | loras.fingerprints
+        job = prepare(merged, self.family, fingerprints, self.dry, in_memory, self.fetch_image)
+        if replaced := replaced_by(job.settings):
+            check_inputs_survive(replaced, file_ids([*self.input_files, *read_by(job.settings)]))
         return replace(job, loras=tuple(loras.added))
+
+    def for_batch(self) -> "Model":
+        """It fetches each image's URL once."""
+        return replace(self, fetch_image=downloads.Remembering())
 
     def _check_needs_no_reload(self, overrides: Overrides) -> None:
         requested = {name: value for name, value in overrides.items() if name in settings_with(LOAD)}
@@ -135,7 +160,7 @@ class Model:
         """
         shared: dict[str, object] = {}
         for name, value in self.overrides.items():
-            is_path = "_path" in name or name in (*EXTRAS, "extend", "prompt_txt", "jobs")
+            is_path = "_path" in name or name in (*EXTRAS, "extend", "prompt_txt", "jobs", "config_files")
             if not is_path:
                 shared[flag(name)] = value
         for name, fingerprint in self.fingerprints.items():

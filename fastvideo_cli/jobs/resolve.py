@@ -12,10 +12,14 @@ from fastvideo_cli.parallel.layout import choose_layout, count_ranks
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides, uses_stale_kv
 from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.settings.values import frames_of_seconds
 
 MAX_SIDE = 8192
 MAX_FRAMES = 4097  # that are made at once
 MAX_VIDEO_PIXELS = 1 << 34
+# Past these, the first noise level is 0 / 0 in fp32, or equals the second.
+MIN_FLOW_SHIFT = 1e-6
+MAX_FLOW_SHIFT_TIMES_STEPS = 2e5
 # These apply only to a family that has a default for them.
 MODEL_SPECIFIC = (
     "guidance_schedule",
@@ -98,7 +102,8 @@ def _check_model_specific(overrides: Overrides, family: Family) -> None:
     for name in MODEL_SPECIFIC:
         # The declared default is allowed, since the record of any other model holds it.
         default = Settings.model_fields[name].default
-        if overrides.get(name, default) != default and name not in family.defaults:
+        is_off = name == "guidance_rescale" and not overrides.get(name)  # FastVideo's configs hold it for any model
+        if not is_off and overrides.get(name, default) != default and name not in family.defaults:
             raise InputError(f"{flag(name)} does not apply to this {family.name} model.")
 
 
@@ -121,8 +126,18 @@ def _resolve_timesteps(overrides: Overrides, family: Family) -> Overrides:
     return {"scheduler": scheduler} | family.defaults | overrides | {"num_inference_steps": steps}
 
 
+def _check_flow_shift(shift: float, steps: int) -> None:
+    largest = MAX_FLOW_SHIFT_TIMES_STEPS / steps
+    if not MIN_FLOW_SHIFT <= shift <= largest:
+        raise InputError(
+            f"--flow-shift {shift:g} gives no usable noise levels. For {steps} steps it must lie between "
+            f"{MIN_FLOW_SHIFT:g} and {largest:g}; most models take 3 to 17."
+        )
+
+
 def _resolve_flow_shift(values: Overrides, family: Family) -> Overrides:
     if key := shift_key(family):
+        _check_flow_shift(values.get("flow_shift", 1), values["num_inference_steps"])
         return {"flow_shift": family.scheduler.get(key)} | values
     if "flow_shift" in values:
         raise InputError(
@@ -212,13 +227,19 @@ def _size_at_short_side(overrides: Overrides, family: Family, aspect: float) -> 
     return (short_side, long_side) if aspect >= 1 else (long_side, short_side)
 
 
+def _requested_frames(values: Overrides) -> int:
+    if "seconds" in values:
+        return frames_of_seconds(values["seconds"], values["fps"], values.get("segments", 1))
+    return values["num_frames"]
+
+
 def _resolve_size(overrides: Overrides, family: Family, aspect: float | None) -> Overrides:
     sets_a_side = "height" in overrides or "width" in overrides
     if aspect and family.keeps_short_side and not sets_a_side:
         height, width = _size_at_short_side(overrides, family, aspect)
     else:
         height, width = size_at_equal_area(overrides, family, aspect)
-    requested_frames = overrides.get("num_frames", family.defaults["num_frames"])
+    requested_frames = _requested_frames(family.defaults | overrides)
     if chunk_frames := overrides.get("chunk_frames"):
         frames = in_whole_chunks(requested_frames, chunk_frames, family)
         _check_limits(height, width, frames=in_whole_chunks(1, chunk_frames, family))

@@ -1,5 +1,6 @@
 """Check that a file can be written, and write it so that its final name never holds half of it."""
 
+import errno
 import os
 import secrets
 import tempfile
@@ -7,27 +8,60 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from fastvideo_cli.messages import InputError
-from fastvideo_cli.outputs.names import LONGEST_NAME
+import av
+
+from fastvideo_cli.messages import InputError, RunError
+
+NAME_MAX = 255  # bytes, on most file systems
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class WriteError(RunError):
+    """It names the file as the user knows it."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, av.FFmpegError) as error:
+        was_deleted = isinstance(error, FileNotFoundError)
+        reason = "its folder, or its unfinished file, was deleted" if was_deleted else error.strerror or error
+        remedy = "Make room or raise the limit" if error.errno in NO_ROOM else "Put that right"
+        raise WriteError(f"Cannot write {path}: {reason}. {remedy}, and run the same command again.") from None
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(folder for folder in path.parents if folder.exists())
+
+
+def is_one_name(first: Path, second: Path) -> bool:
+    """Of two paths that are equal but for case or the composition of accents. It asks their disk."""
+    if first == second:
+        return True
+    shared = Path(os.path.commonpath([first, second]))
+    names = [path.relative_to(shared).parts[0] for path in (first, second)]
+    with tempfile.TemporaryDirectory(prefix=".", dir=_nearest_folder(shared / names[0])) as folder:
+        Path(folder, names[0]).touch()
+        return Path(folder, names[1]).exists()
 
 
 def check_writable(path: Path) -> None:
     """Creates no folder: it tries the nearest one that exists."""
     try:
         longest_name = max(len(os.fsencode(name)) for name in path.parts)
-        if longest_name > LONGEST_NAME + 1:  # an mp4's record has a name that is a byte longer
+        if longest_name > NAME_MAX:
             raise InputError(f"Cannot write {path}: the name is too long.")
         if path.exists() and not path.is_file():
             raise InputError(f"Cannot write {path}: it is not a file.")
-        nearest_folder = next(folder for folder in path.parents if folder.exists())
-        tempfile.TemporaryFile(dir=nearest_folder).close()
+        tempfile.TemporaryFile(dir=_nearest_folder(path)).close()
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def check_new(path: Path, overwrite: bool, inputs: Sequence[str | Path]) -> None:
     check_writable(path.absolute())
-    if any(os.path.realpath(path) == os.path.realpath(source) for source in inputs):
+    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is also an input. Choose another name.")
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists. Choose another name, or pass --overwrite.")
@@ -36,13 +70,14 @@ def check_new(path: Path, overwrite: bool, inputs: Sequence[str | Path]) -> None
 @contextmanager
 def atomic(path: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Yields a temporary path to write to. That file replaces `path` once it is complete and synced to the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = (scratch or path.parent) / f".{secrets.token_hex(8)}.part"
-    try:
-        yield partial
-        land(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            land(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def land(partial: Path, path: Path) -> None:

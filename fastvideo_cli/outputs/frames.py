@@ -6,7 +6,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from fastvideo_cli.outputs.files import atomic
+from fastvideo_cli.outputs.files import atomic, writing
 
 DIGITS = 6
 FIRST = f"{0:0{DIGITS}}.png"  # it is written last, so it shows that the folder is complete
@@ -40,7 +40,8 @@ class FrameSaver:
             if self._first is None:
                 self._first = pixels.clone()
                 for earlier in saved_frames(self.folder):
-                    earlier.unlink()
+                    with writing(earlier):
+                        earlier.unlink(missing_ok=True)
             else:
                 self._save(pixels, f"{self._count:0{DIGITS}}.png")
             self._count += 1

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from itertools import count
 
+from fastvideo_cli.outputs.files import NAME_MAX
 from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.settings.schema import Settings
 
-LONGEST_NAME = 250  # bytes; most file systems allow 255, and the record's suffix is longer than the video's
+LONGEST_NAME = NAME_MAX - len(".json")  # which a record may add
 MAX_SLUG_LENGTH = 48
 # Path separators, control characters, line and direction marks, and a start that hides a file or reads as a flag.
 UNSAFE = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]|^[.-]")

@@ -8,7 +8,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.settings.documents import MIB, parse_json, read_text
+
 Record = dict[str, Any]
+MAX_RECORD_BYTES = 64 * MIB
 PACKAGES = ("fastvideo-cli", "torch", "diffusers", "transformers", "av")
 TERMINAL_CONTROLS = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # those that JSON does not escape
 
@@ -20,11 +24,12 @@ def record_path(video: Path) -> Path:
 
 def read_record(video: Path) -> Record:
     """Empty if there is no record, or something else has its name."""
+    path = record_path(video)
     try:
-        record = json.loads(record_path(video).read_bytes())
-    except (OSError, ValueError):
+        record = parse_json(read_text(path, MAX_RECORD_BYTES), path) if path.is_file() else {}
+    except (OSError, InputError):
         return {}
-    is_record = isinstance(record, dict) and {"format_version", "settings"} <= record.keys()
+    is_record = isinstance(record, dict) and "format_version" in record and isinstance(record.get("settings"), dict)
     return record if is_record else {}
 
 
@@ -33,7 +38,7 @@ def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
 
 
-def to_json(value: object) -> str:
+def to_json(value: object, indent: int | None = 2) -> str:
     """Readable in any script, with nothing that a terminal would act on."""
-    text = json.dumps(value, indent=2, ensure_ascii=False)
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
     return TERMINAL_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)

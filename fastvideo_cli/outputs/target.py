@@ -1,19 +1,12 @@
-"""Where a video goes, whether it is there already, and which run may make it."""
+"""Where a video goes, and whether it is there already."""
 
 import hashlib
-import json
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-
-from fastvideo_cli.messages import Cancelled, InputError, RunError, flag
-from fastvideo_cli.outputs import frames
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.outputs.extras import check_extras, extra_files
 from fastvideo_cli.outputs.files import check_writable
 from fastvideo_cli.outputs.formats import FORMATS, suffix_format
 from fastvideo_cli.outputs.names import automatic_names
@@ -23,18 +16,26 @@ from fastvideo_cli.settings.values import STANDARD_STREAM
 
 OTHER_FORMATS = (".mkv", ".avi", ".m4v", ".png", ".jpg", ".jpeg", ".json")
 GAPS = 3  # numbered names that may have been deleted before ours
-EXTRAS = ("save_latents", "save_frames", "save_strategy", "trace")  # the other files that a run may write
 
 
 class Target(NamedTuple):
     video: Path
     finished: bool
+    passed_over: str | None = None  # what is wrong with an earlier file in its folder, which may have been this video
+
+
+def _hidden_folder(video: Path, name: str) -> Path:
+    return video.with_name(f".{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.journal")
 
 
 def workspace(video: Path) -> Path:
     """Holds the lock, the journal and the unfinished files of the run that is making `video`."""
-    name_hash = hashlib.sha256(os.fsencode(record_path(video).stem.casefold())).hexdigest()
-    return video.with_name(f".{name_hash[:16]}.journal")
+    return _hidden_folder(video, record_path(video).stem)
+
+
+def first_release_workspace(video: Path) -> Path:
+    """It was one for all names that differ only in case."""
+    return _hidden_folder(video, video.stem.casefold())
 
 
 def named_file(output_path: str) -> Path | None:
@@ -63,107 +64,67 @@ def _is_free(video: Path, key: str) -> bool:
     return not video.exists() and (not record_path(video).exists() or read_record(video).get("key") == key)
 
 
-def _choose_in_folder(settings: Settings, key: str) -> Path:
-    """The name of this video or its journal, or else the first unused one. Another run's journal keeps its name."""
+def _damage(video: Path, key: str) -> str | None:
+    """Why an existing file, which does not hold this video, may once have."""
+    record, record_file = read_record(video), record_path(video)
+    if not video.is_file():
+        return None
+    if not record_file.exists():
+        return f"{video} exists, but its record {record_file.name} is missing"
+    if not record:
+        return f"{video} exists, but {record_file.name} is damaged, or is not its record"
+    if record.get("key") == key:
+        sizes = f"it has {video.stat().st_size} bytes, and its record says {record.get('video_bytes')}"
+        return f"{video} is damaged, or was edited: {sizes}"
+    return None
+
+
+def _choose_in_folder(settings: Settings, key: str) -> tuple[Path, str | None]:
+    """The name of this video or its journal, or else the first unused one. Another run's journal keeps its name.
+
+    Also gives `Target.passed_over`.
+    """
     folder = Path(settings.output_path)
     unused: list[Path] = []
+    damage = None
     check_writable(folder / next(automatic_names(settings)))
     for name in automatic_names(settings):
         video = folder / name
         owners = [path.stem for path in workspace(video).glob("*.owner")]
         if _holds(video, key) or (key in owners and _is_free(video, key)):
-            return video
+            return video, None
         if not owners and _is_free(video, key):
             unused.append(video)
+        damage = damage or _damage(video, key)
         if len(unused) > GAPS:
             break
-    return unused[0]
-
-
-def _made_by(path: Path, setting: str, key: str) -> bool:
-    if setting == "save_frames":
-        return frames.key_of(path) == key
-    try:
-        metadata = safe_open(path, "pt").metadata() if setting == "save_latents" else json.loads(path.read_bytes())
-        return metadata["key"] == key
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError, RecursionError):
-        return False
+    return unused[0], damage
 
 
 def _check_named(video: Path, settings: Settings, key: str) -> None:
     check_writable(video)
+    check_writable(record_path(video))
     if settings.overwrite or _holds(video, key) or _is_free(video, key):
         return
     if video.exists():
-        problem = f"{video} exists, made with other settings or inputs"
+        problem = _damage(video, key) or f"{video} exists, made with other settings or inputs"
     else:
         problem = f"{record_path(video)} exists, and is not this video's record"
     raise InputError(f"{problem}. Choose another --output-path, or pass --overwrite.")
 
 
-def extra_files(settings: Settings) -> dict[str, Path]:
-    """By the setting that names each. The first frame stands for a folder of them."""
-    paths = {name: Path(getattr(settings, name)) for name in EXTRAS if getattr(settings, name)}
-    return {name: path / frames.FIRST if name == "save_frames" else path for name, path in paths.items()}
-
-
-def check_extras(settings: Settings, key: str, taken: set[Path]) -> None:
-    """`taken` holds the run's other files."""
-    for name, path in extra_files(settings).items():
-        check_writable(path)
-        if path in taken:
-            raise InputError(f"{flag(name)} {path} would replace another of this run's files. Choose another name.")
-        for file in frames.saved_frames(path.parent) if name == "save_frames" else [path]:
-            if file.exists() and not settings.overwrite and not _made_by(file, name, key):
-                raise InputError(f"{file} exists, from another run. Choose another {flag(name)}, or pass --overwrite.")
-        taken.add(path)
+def named_files(settings: Settings) -> list[Path]:
+    """All that a run writes under names that the user chose."""
+    video = None if settings.output_path == STANDARD_STREAM else named_file(settings.output_path)
+    return [*((video, record_path(video)) if video else ()), *extra_files(settings).values()]
 
 
 def find_target(settings: Settings, key: str) -> Target:
+    passed_over = None
     if video := named_file(settings.output_path):
         _check_named(video, settings, key)
     else:
-        video = _choose_in_folder(settings, key)
+        video, passed_over = _choose_in_folder(settings, key)
     check_extras(settings, key, taken={video, record_path(video)})
     has_extras = all(path.exists() for path in extra_files(settings).values())
-    return Target(video, finished=_holds(video, key) and has_extras and not settings.overwrite)
-
-
-@contextmanager
-def _removed_when_done(folder: Path) -> Iterator[None]:
-    """An error or an interruption keeps the journal, so that the same command goes on from it."""
-    try:
-        yield
-    except Cancelled:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def claim(settings: Settings, key: str) -> Iterator[Target]:
-    """The target, locked against other runs. Its workspace is removed once the video is safe or cancelled."""
-    while not (target := find_target(settings, key)).finished:
-        folder = workspace(target.video)
-        folder.mkdir(parents=True, exist_ok=True)
-        owner = folder / f"{key}.owner"
-        lock = FileLock(folder / "lock")
-        try:
-            lock.acquire(timeout=1)  # long enough for a run that has just taken it to say who it is
-        except Timeout:
-            if owner.exists() or named_file(settings.output_path):
-                raise RunError(f"Another run is making {target.video} now.") from None
-            continue
-        try:
-            # The run that held the lock before may have finished this video, or taken its name.
-            if folder.exists() and find_target(settings, key) == target:
-                owner.touch()
-                with _removed_when_done(folder):
-                    yield target
-                return
-        finally:
-            lock.release()
-    if (workspace(target.video) / f"{key}.owner").exists():  # a run was killed just after it finished
-        with suppress(Timeout), FileLock(workspace(target.video) / "lock", timeout=0):
-            shutil.rmtree(workspace(target.video), ignore_errors=True)
-    yield target
+    return Target(video, _holds(video, key) and has_extras and not settings.overwrite, passed_over)

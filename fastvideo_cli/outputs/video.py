@@ -50,7 +50,7 @@ class VideoWriter:
 
     def close(self) -> None:
         """Finished or not."""
-        with suppress(av.FFmpegError):  # there is an earlier error to report
+        with suppress(av.FFmpegError, OSError):  # there is an earlier error to report
             self._container.close()
 
     def _add_picture(self, height: int, width: int) -> av.VideoStream:

@@ -6,7 +6,7 @@ from math import ceil
 from typing import NamedTuple
 
 from fastvideo_cli.messages import InputError, flag
-from fastvideo_cli.parallel.mesh import launched_ranks
+from fastvideo_cli.parallel.launcher import TO_RUN_ALONE, launched_ranks
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides
 from tile_attn.backends import WITHOUT_LSE
 
@@ -48,7 +48,8 @@ def count_ranks(overrides: Overrides) -> int:
     ranks = overrides.get("num_gpus") or launched or implied
     if launched and ranks != launched:
         raise InputError(
-            f"--num-gpus is {ranks}, but torchrun started {launched} rank(s). Make them equal, or drop --num-gpus."
+            f"--num-gpus is {ranks}, but torchrun started {launched} rank(s), or WORLD_SIZE says so. Make them equal, "
+            f"or drop --num-gpus. {TO_RUN_ALONE}"
         )
     return ranks
 

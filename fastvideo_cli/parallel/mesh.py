@@ -18,6 +18,7 @@ from fastvideo_cli.messages import InputError, explain
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.addresses import check_addresses
 from fastvideo_cli.parallel.exchange import all_sum
+from fastvideo_cli.parallel.launcher import check_rendezvous, launched_ranks
 from fastvideo_cli.settings.schema import Parallel
 
 T = TypeVar("T")
@@ -97,15 +98,6 @@ class Mesh:
         return min(self.replica.all_gather_object(devices.free_memory(self.device)))
 
 
-def launched_ranks() -> int | None:
-    """The number of ranks that torchrun or our launcher started, if one did."""
-    if dist.is_initialized():
-        return dist.get_world_size()
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return int(os.environ["WORLD_SIZE"])
-    return None
-
-
 def _require_launcher(ranks: int) -> None:
     if ranks > 1 and launched_ranks() is None:
         raise InputError(
@@ -128,6 +120,7 @@ def init_world(device: torch.device) -> Group:
 
 
 def _start_world(device: torch.device) -> None:
+    check_rendezvous()
     store, rank, ranks = next(dist.rendezvous("env://", timeout=NO_TIMEOUT))
     store.set_timeout(NO_TIMEOUT)
     store = dist.PrefixStore("fastvideo", store)  # torchrun keeps keys of its own there

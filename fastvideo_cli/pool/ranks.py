@@ -9,7 +9,8 @@ from typing import NoReturn
 
 from fastvideo_cli.messages import Failure, explain
 from fastvideo_cli.parallel.devices import claim_device
-from fastvideo_cli.parallel.mesh import init_world, launched_ranks
+from fastvideo_cli.parallel.launcher import launched_ranks
+from fastvideo_cli.parallel.mesh import init_world
 from fastvideo_cli.pool.launch import launch
 from fastvideo_cli.pool.rank_main import Abort
 from fastvideo_cli.pool.watchdog import watched

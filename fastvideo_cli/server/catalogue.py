@@ -24,7 +24,8 @@ from fastvideo_cli.outputs.formats import format_of
 from fastvideo_cli.server.fields import FIELDS, UPLOAD_FIELDS
 from fastvideo_cli.server.options import MAX_FRAMES, MAX_SIDE, MAX_STEPS, MAX_UPLOAD_PIXELS, Options
 from fastvideo_cli.server.store import Order
-from fastvideo_cli.settings.overrides import Overrides, read_keywords
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.schema import REPEATS, Settings, settings_with
 from fastvideo_cli.weights.spec import expert_setting, locate
 

@@ -1,11 +1,8 @@
 """A client's fields, read as an order. Only what is listed here gets through, and none of it names a file."""
 
-import math
-import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterable
-from difflib import get_close_matches
 from typing import Any
 
 from fastvideo_cli.messages import InputError
@@ -13,7 +10,10 @@ from fastvideo_cli.server.errors import ApiError, invalid
 from fastvideo_cli.server.options import MAX_LORAS, MAX_TEXT_LENGTH
 from fastvideo_cli.server.store import Order
 from fastvideo_cli.settings.documents import Entry
-from fastvideo_cli.settings.overrides import Overrides, read_overrides, read_value
+from fastvideo_cli.settings.hints import nearest
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.reading import read_overrides, read_value
+from fastvideo_cli.settings.values import frames_of_seconds
 
 SETTING_FIELDS = (
     "prompt",
@@ -68,7 +68,6 @@ UPLOAD_FIELDS = {  # with their settings
 }
 FIELDS = ("model", "size", "seconds", "lora", "lora_scale", "prompt_at", *UPLOAD_FIELDS, *SETTING_FIELDS)
 LIST_FIELDS = ("lora", "lora_scale", "prompt_at", "timesteps", "window", "reference_image")
-SIZE = re.compile(r"\s*([0-9]{1,6})\s*[xX×]\s*([0-9]{1,6})\s*")
 
 Value = str | bytes  # text, or an uploaded file
 
@@ -97,10 +96,13 @@ def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], d
     if "prompt_at" in texts:
         entries.append(Entry("prompt_at", texts["prompt_at"], place="prompt_at"))
     if "size" in single:
-        entries += _size_entries(single["size"])
+        _read("size", single["size"], "size")  # so that its error names the field
+        entries.append(Entry("size", single["size"], place="size"))
     if "seconds" in single:
+        seconds = _read("seconds", single["seconds"], "seconds")
         fps = _read("fps", single.get("fps", default_fps), "fps")
-        entries.append(Entry("num_frames", _frames(single["seconds"], fps), place="num_frames (from seconds)"))
+        segments = _read("segments", single.get("segments", 1), "segments")
+        entries.append(Entry("num_frames", frames_of_seconds(seconds, fps, segments), "num_frames (from seconds)"))
     return Order(_read_settings(entries), _read_loras(texts["lora"], texts["lora_scale"]), dict(uploads))
 
 
@@ -109,8 +111,8 @@ def _check_field(name: str, value: Value, repeated: bool) -> None:
     if upload_field in UPLOAD_FIELDS and not isinstance(value, bytes):
         raise invalid(f"{upload_field} must be an uploaded file. This server reads no paths or URLs.", upload_field)
     if name not in FIELDS:
-        nearest = get_close_matches(name[:100], FIELDS, n=1)
-        hint = f"The nearest is {nearest[0]}." if nearest else f"These are: {', '.join(FIELDS)}."
+        likely = nearest(name, FIELDS)
+        hint = f"The nearest is {' or '.join(likely)}." if likely else f"These are: {', '.join(FIELDS)}."
         raise ApiError(400, "unknown_parameter", f"{name[:100]!a} is not a field. {hint}")
     if repeated and name not in LIST_FIELDS:
         raise invalid(f"{name} is given twice.", name)
@@ -118,24 +120,6 @@ def _check_field(name: str, value: Value, repeated: bool) -> None:
         raise invalid(f"{name} must be text, not a file.", name)
     if isinstance(value, str) and len(value) > MAX_TEXT_LENGTH:
         raise invalid(f"{name} has {len(value):,} characters, and the limit is {MAX_TEXT_LENGTH:,}.", name)
-
-
-def _size_entries(size: str) -> list[Entry]:
-    match = SIZE.fullmatch(size)
-    if not match:
-        raise invalid(f"size is {reprlib.repr(size)}, but needs the width and then the height, like 1280x720.", "size")
-    return [Entry(name, side, place=f"{name} (from size)") for name, side in zip(("width", "height"), match.groups())]
-
-
-def _frames(seconds: str, fps: int) -> int:
-    """From the first frame to the last, so that 5 seconds at 16 a second are Wan's 81 frames."""
-    try:
-        duration = float(seconds)
-    except ValueError:
-        duration = math.nan
-    if not 0 < duration < 1e6:
-        raise invalid(f"seconds is {reprlib.repr(seconds)}, but needs a number above 0.", "seconds")
-    return round(duration * fps) + 1
 
 
 def _read_loras(names: list[str], scales: list[str]) -> dict[str, float | None]:

@@ -13,7 +13,7 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.outputs.target import named_file
 from fastvideo_cli.parallel.devices import check_device
-from fastvideo_cli.parallel.mesh import launched_ranks
+from fastvideo_cli.parallel.launcher import launched_ranks
 from fastvideo_cli.server.app import make_app
 from fastvideo_cli.server.catalogue import Catalogue
 from fastvideo_cli.server.options import Options

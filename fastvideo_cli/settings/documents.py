@@ -1,6 +1,8 @@
 """Users' files as text, and YAML or JSON as a tree that keeps repeated keys and guesses no types."""
 
 import json
+import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
@@ -14,6 +16,9 @@ MIB = 1 << 20
 MAX_CONFIG_BYTES = MIB
 MAX_DEPTH = 16
 MAX_VALUES = 10_000  # after YAML's aliases are expanded
+OTHER_CONFIG_FORMATS = {".toml": "TOML", ".ini": "an INI file", ".jsonl": "JSON Lines, which --jobs takes"}
+# What a web page or a keyboard puts where YAML needs a colon and a plain space.
+NOT_YAMLS_COLON = re.compile(r"(?m)^[^\S\n]*[\w.-]+(?::(?P<space>[^\S \t\r\n])|(?P<colon>\uff1a)|:[^\s/])")
 
 
 class Entry(NamedTuple):
@@ -79,10 +84,18 @@ def read_text(path: str | Path, limit: int) -> str:
     return decode(data, path)
 
 
+def _name_of(character: str) -> str:
+    return f"a {unicodedata.name(character, 'special character').lower()} (U+{ord(character):04X})"
+
+
 def parse_json(text: str, source: object, **options: Any) -> Any:
     try:
         return json.loads(text, **options)
-    except ValueError as error:
+    except json.JSONDecodeError as error:
+        found = text[error.pos : error.pos + 1]
+        cause = "" if found.isascii() else f" It has {_name_of(found)} there."
+        raise InputError(f"{source} is not valid JSON: {error}.{cause}") from None
+    except ValueError as error:  # a number of thousands of digits
         raise InputError(f"{source} is not valid JSON: {error}.") from None
     except RecursionError:
         raise InputError(f"{source} is nested too deeply.") from None
@@ -98,8 +111,20 @@ def json_tree(text: str, source: object) -> Any:
     )
 
 
-def _too_big(source: object) -> InputError:
-    return InputError(f"{source} has over {MAX_VALUES} values or {MAX_DEPTH} levels, the limits for a config.")
+def _check_limits(depth: int, values: int, source: object) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"{source} is nested more than {MAX_DEPTH} levels deep, the limit for a config.")
+    if values > MAX_VALUES:
+        raise InputError(f"{source} has over {MAX_VALUES:,} values, the limit for a config.")
+
+
+def _check_colons(text: str, source: object) -> None:
+    """For YAML that has failed. Its parser blames a later line, or takes the whole file for one text."""
+    if match := NOT_YAMLS_COLON.search(text):
+        line = text.count("\n", 0, match.start()) + 1
+        odd = match["space"] or match["colon"]
+        found = f", but has {_name_of(odd)}" if odd else ""
+        raise InputError(f"{source}, line {line}: a key needs a plain colon and a plain space after it{found}.")
 
 
 def _check_yaml_size(text: str, source: object) -> None:
@@ -110,8 +135,7 @@ def _check_yaml_size(text: str, source: object) -> None:
             depth += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             depth -= 1
-        if depth > MAX_DEPTH or index > 2 * MAX_VALUES:
-            raise _too_big(source)
+        _check_limits(depth, index // 2, source)
 
 
 def _compose_yaml(text: str, source: object) -> yaml.Node | None:
@@ -121,6 +145,7 @@ def _compose_yaml(text: str, source: object) -> yaml.Node | None:
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, OverflowError) as error:
+        _check_colons(text, source)
         reason = str(error).replace('in "<unicode string>",', "at")
         one_line = " ".join(reason.split())
         raise InputError(
@@ -132,8 +157,7 @@ def yaml_tree(text: str, source: object) -> Any:
     values_seen = count(1)
 
     def convert(node: yaml.Node, depth: int) -> Any:
-        if depth > MAX_DEPTH or next(values_seen) > MAX_VALUES:
-            raise _too_big(source)
+        _check_limits(depth, next(values_seen), source)
         if isinstance(node, yaml.MappingNode):
             return Pairs(convert_mapping(node, depth))
         if isinstance(node, yaml.SequenceNode):
@@ -159,9 +183,12 @@ def yaml_tree(text: str, source: object) -> Any:
 
 
 def read_tree(path: Path) -> Pairs:
+    if path.suffix.lower() in OTHER_CONFIG_FORMATS:
+        raise InputError(f"{path} is {OTHER_CONFIG_FORMATS[path.suffix.lower()]}, but a config must be YAML or JSON.")
     text = read_text(path, MAX_CONFIG_BYTES)
     parse = json_tree if path.suffix.lower() == ".json" else yaml_tree
     tree = parse(text, path)
     if not isinstance(tree, Pairs):
+        _check_colons(text, path)
         raise InputError(f"{path} must hold settings by name, like `height: 480`.")
     return tree

@@ -1,14 +1,14 @@
-"""Other tools' setting names: FastVideo's are translated to ours, and xDiT's get a hint."""
+"""FastVideo's setting names, translated to ours."""
 
 from collections.abc import Iterable, Iterator
 
-from fastvideo_cli.messages import notice
+from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.settings.documents import Entry, Pairs, canonical
 
 # The sections of FastVideo's nested configs.
 SECTIONS = {
     *("generator", "engine", "parallelism", "offload", "compile", "pipeline", "experimental", "components"),
-    *("request", "inputs", "sampling", "output"),
+    *("quantization", "preset_overrides", "request", "inputs", "sampling", "runtime", "output", "extensions"),
 }
 SECTIONS_THAT_ARE_SETTINGS = ("offload", "compile")
 RENAMED = {
@@ -21,6 +21,14 @@ RENAMED = {
     "enable_torch_compile": "compile",
     "compile.enabled": "compile",
     "use_fsdp_inference": "shard_weights",
+    "transformer_weights": "transformer_path",
+    "transformer_2_weights": "transformer_path_2",
+    "text_encoder_weights": "text_encoder_path",
+    "vae_weights": "vae_path",
+    "lora_strength": "lora_scale",
+    "pil_image": "image_path",
+    "last_image": "last_image_path",
+    "mask_video_path": "mask_path",
 }
 _OFFLOAD = "--offload auto chooses from the free memory"
 # Keys that concern only FastVideo's engine, and what we do instead. Any other unknown key is an error.
@@ -32,6 +40,7 @@ NOT_NEEDED = {
     "offload.text_encoder": _OFFLOAD,
     "offload.image_encoder": _OFFLOAD,
     "offload.pin_cpu_memory": _OFFLOAD,
+    "offload.lazy_module_load": _OFFLOAD,
     "dit_cpu_offload": _OFFLOAD,
     "vae_cpu_offload": _OFFLOAD,
     "text_encoder_cpu_offload": _OFFLOAD,
@@ -41,25 +50,28 @@ NOT_NEEDED = {
     "dit_layerwise_offload": _OFFLOAD,
     **dict.fromkeys(("hsdp_shard_dim", "hsdp_replicate_dim"), "--shard-weights divides the weights over --sp-size"),
     **dict.fromkeys(("distributed_executor_backend", "execution_backend"), "ranks are torch.distributed processes"),
-    **dict.fromkeys(("vae_sp", "vae_tiling"), "decoding is shared among the ranks, in tiles where it must be"),
+    **dict.fromkeys(("vae_sp", "vae_tiling", "vae_config"), "the ranks share the decoding, in tiles where they must"),
     "dist_timeout": "--timeout says when a rank counts as hung",
     "workload_type": "the model and --image-path decide between text and image input",
+    "return_frames": "in Python, generate always returns them as .frames, and generate_video returns the path",
+    "trust_remote_code": "code from a model is never run",
+    "disable_autocast": "nothing runs under autocast, and --dtype sets the precision",
+    "enable_stage_verification": "settings and weights are always checked before a run",
+    "enable_causal_cuda_graph": "--compile is what shortens a step",
+    "lora_nickname": "a LoRA goes by its path",
 }
-# xDiT's names are refused, with the flag to use.
-XDIT = {
-    "ulysses_degree": "--sp-size, which is Ulysses × ring",
-    "use_cfg_parallel": "--cfg-parallel",
-    "data_parallel_degree": "--dp-size",
-    "pipefusion_parallel_degree": "--ring-degree with --kv-exchange stale, the nearest thing",
-    "tensor_parallel_degree": "--sp-size with --shard-weights, the nearest thing",
-    "use_fsdp": "--shard-weights",
-    "use_torch_compile": "--compile",
-    "use_teacache": "--cache-threshold",
-    "use_fbcache": "--cache-threshold",
-    "enable_model_cpu_offload": "--offload model",
-    "enable_sequential_cpu_offload": "--offload block",
-    "model": "--model-path",
+# Keys that are accepted where they ask for what we do anyway: that value, and what to do for another.
+FIXED = {
+    "save_video": (True, "only Python's generate and submit can do without a file, by save_video=False"),
+    "enable_teacache": (False, "the step cache here is --cache-threshold"),
+    "revision": (None, "the latest is used. Download another, and give its folder as --model-path"),
+    "sigmas": (None, "the noise levels here are --timesteps, which are 1000 times those"),
+    "transformer_quant": (None, "8-bit weights here are --weight-dtype and --linear-precision"),
+    "text_encoder_quant": (None, "the text encoder has only --text-encoder-dtype"),
+    "return_trajectory_latents": (False, "only the last latents can be kept, by --save-latents"),
+    "return_trajectory_decoded": (False, "in Python, on_step gives a preview of each step"),
 }
+SPELLINGS = {True: ("true", "yes", "on", "1"), False: ("false", "no", "off", "0"), None: ()}
 
 
 def translate(entries: Iterable[Entry], source: str = "") -> Iterator[Entry]:
@@ -90,6 +102,12 @@ def _flat_name(sections: list[str], leaf: str) -> str:
     return qualified if qualified in NOT_NEEDED or qualified in RENAMED else leaf
 
 
+def _check_fixed(name: str, value: object, place: str) -> None:
+    ours, instead = FIXED[name]
+    if value is not None and str(value).strip().lower() not in SPELLINGS[ours]:
+        raise InputError(f"{place} is {value!s:.100}, but {instead}.")
+
+
 def _flatten(entries: Iterable[Entry], source: str) -> Iterator[Entry]:
     for key, value, place in entries:
         *sections, leaf = map(canonical, key.split("."))
@@ -101,10 +119,15 @@ def _flatten(entries: Iterable[Entry], source: str) -> Iterator[Entry]:
             yield from _flatten(children, source)
         elif name in NOT_NEEDED:
             notice(f"FastVideo's {name.partition('.')[0]} is not needed here: {NOT_NEEDED[name]}.")
+        elif name in FIXED:
+            _check_fixed(name, value, place)
+        elif name == "text_encoder_precisions" and isinstance(value, list | tuple):
+            dtypes = list(dict.fromkeys(map(str, value)))  # ours is one for all encoders
+            yield Entry("text_encoder_dtype", dtypes[0] if len(dtypes) == 1 else value, place)
         elif name == "dmd_denoising_steps" and value is not None:
             yield Entry("timesteps", value, place)
             yield Entry("scheduler", "dmd", place)
-        elif name == "sp_size" and value == "-1":
+        elif name == "sp_size" and value in ("-1", -1):
             continue  # FastVideo's way to leave the choice to the runner
         else:
             yield Entry(name, value, place)

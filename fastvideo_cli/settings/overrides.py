@@ -1,18 +1,11 @@
 """Overrides are the settings from one source: a preset, a file, or the flags. When merged, later sources win."""
 
-import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from difflib import get_close_matches
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from operator import eq
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
-
-from fastvideo_cli.messages import InputError, flag, notice
-from fastvideo_cli.settings.documents import Entry, canonical
-from fastvideo_cli.settings.foreign import XDIT, translate
-from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.messages import notice
 
 Overrides = dict[str, Any]  # by setting; None resets what an earlier source set
 
@@ -23,6 +16,8 @@ NOT_SETTINGS = (
     "gpu_dtypes",  # from the model's entry in configs/models.yaml
     "former_defaults",  # likewise
     "add_on",  # an `AddOn`
+    "seconds",  # which become frames once their rate is known
+    "config_files",  # that the settings were read from, so that no output replaces one
     "for_whole_videos",  # the names of what a preset has set, and a causal video does without
 )
 IMPLY_STA = ("window", "mask_strategy_file_path", "max_attention_error")
@@ -67,12 +62,14 @@ RULES = (
     Rule("window", ("max_attention_error",), lambda value: value != "auto"),
     Rule("mask_strategy_file_path", ("window", "max_attention_error")),
     Rule("prompt_txt", ("prompt", "jobs")),
+    Rule("seconds", ("num_frames",)),
 )
 # These also drop settings from earlier sources, but may appear beside them in one source.
 SUPERSEDES = {
     "mask_strategy_file_path": ("dense_steps",),
     "max_attention_error": ("window", "mask_strategy_file_path"),
     "timesteps": ("num_inference_steps", "flow_shift"),
+    "num_frames": ("seconds",),
     "lora_path": ("lora_scale",),
     "lora_path_2": ("lora_scale_2",),
     "prompt": ("prompt_txt",),
@@ -97,85 +94,7 @@ def uses_stale_kv(overrides: Overrides) -> bool:
     return overrides.get("kv_exchange", "fresh") != "fresh"
 
 
-@cache
-def _validator(name: str) -> TypeAdapter:
-    field = Settings.model_fields[name]
-    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
-    return TypeAdapter(annotation)
-
-
-def read_value(name: str, value: object, place: str) -> Any:
-    """`value` as the type of the setting `name`."""
-    if name in XDIT:
-        raise InputError(f"{place} is xDiT's name. Use {XDIT[name]}.")
-    if name not in Settings.model_fields:
-        nearest = get_close_matches(name[:100], Settings.model_fields, n=1, cutoff=0)
-        raise InputError(f"{place} is not a setting. The nearest is {nearest[0]}.")
-    if value is None:
-        return None
-    try:
-        return _validator(name).validate_python(value)
-    except ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        if isinstance(value, list | tuple) and "string" in reason:
-            reason = "should be text; in a file, put text that has brackets or a colon in quotes"
-        raise InputError(f"{place} is {reprlib.repr(value)}, but {reason[0].lower()}{reason[1:]}.") from None
-
-
-def read_overrides(entries: Iterable[Entry]) -> Overrides:
-    """Check one source's entries, and report all of its errors at once."""
-    overrides: Overrides = {}
-    places: dict[str, str] = {}
-    errors = []
-    for key, value, place in entries:
-        name = canonical(key)
-        if name in places:
-            errors.append(f"{place} is given twice; the first is {places[name]}.")
-            continue
-        places[name] = place
-        try:
-            overrides[name] = read_value(name, value, place)
-        except InputError as error:
-            errors.append(str(error))
-    for rule in _active_rules(overrides):
-        for other in rule.excludes:
-            # Removing it keeps two settings that exclude each other from being reported twice.
-            excluded_value = overrides.pop(other, None)
-            if excluded_value is not None and rule.name in overrides:
-                errors.append(
-                    f"{places[other]} has no meaning beside {places[rule.name]} ({overrides[rule.name]}). Drop one."
-                )
-    if errors:
-        raise InputError("\n".join(errors))
-    return overrides
-
-
-def _parse_unknown_flags(arguments: Sequence[str]) -> Iterator[Entry]:
-    """Each is `--name=value`, `--name value`, or a bare `--name`, which means true."""
-    remaining = list(arguments)
-    while remaining:
-        argument = remaining.pop(0)
-        if not argument.startswith("--"):
-            raise InputError(f"{argument!r} belongs to no flag. Put text with spaces in quotes, after --prompt.")
-        name, equals_sign, value = argument.partition("=")
-        if not equals_sign:
-            value_follows = remaining and not remaining[0].startswith("--")
-            value = remaining.pop(0) if value_follows else "true"
-        yield Entry(name.removeprefix("--"), value, name)
-
-
-def read_flags(values: Mapping[str, object], others: Sequence[str] = ()) -> Overrides:
-    """`others` are the arguments that match none of our flags, such as FastVideo's dotted overrides."""
-    entries = [Entry(key, value, flag(key)) for key, value in without_none(values).items()]
-    entries.extend(_parse_unknown_flags(others))
-    return read_overrides(translate(entries))
-
-
-def read_keywords(values: Mapping[str, object]) -> Overrides:
-    return read_overrides(Entry(key, value, place=key) for key, value in without_none(values).items())
-
-
-def _active_rules(overrides: Overrides) -> list[Rule]:
+def active_rules(overrides: Overrides) -> list[Rule]:
     return [rule for rule in RULES if overrides.get(rule.name) is not None and rule.when(overrides[rule.name])]
 
 
@@ -187,7 +106,7 @@ def _with_implied_attention(overrides: Overrides) -> Overrides:
 def _superseded(overrides: Overrides, guidance_is_off: bool) -> set[str]:
     """The settings that `overrides` replaces, resets or makes meaningless in earlier sources."""
     names = set(overrides)
-    for rule in _active_rules(overrides):
+    for rule in active_rules(overrides):
         names.update(rule.excludes)
     for name in without_none(overrides):
         names.update(SUPERSEDES.get(name, ()))

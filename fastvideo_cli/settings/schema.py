@@ -15,11 +15,14 @@ from fastvideo_cli.settings.values import (
     Number,
     Numbers,
     OutputFormat,
+    OutputPath,
+    OutputPathOrStream,
     PathOrName,
     PathOrStream,
     PathsOrNames,
     Precision,
     PromptChanges,
+    Size,
     Steps,
     Template,
     Text,
@@ -73,7 +76,7 @@ class Footage(SettingsGroup):
 
 class Weights(SettingsGroup):
     lora_path: PathsOrNames | None = setting(
-        None, "FILE", "A LoRA: a path, or owner/repo/file on the Hub. Repeatable.", REPEATS
+        None, "FILE", "A LoRA: a file, its trainer's folder, or owner/repo/file on the Hub. Repeatable.", REPEATS
     )
     lora_scale: Numbers | None = setting(None, "X", "Its strength, once per LoRA. Default: 1.", REPEATS)
     lora_path_2: PathsOrNames | None = setting(None, "FILE", "A LoRA for the second expert. Repeatable.", REPEATS)
@@ -97,7 +100,7 @@ class Weights(SettingsGroup):
 class Sampling(SettingsGroup):
     height: Count = setting(..., "PIXELS", "Adjusted to the model's rule, with a notice.", le=8192)
     width: Count = setting(..., "PIXELS", "Adjusted likewise.", le=8192)
-    num_frames: Count = setting(..., "N", "Adjusted likewise.", le=10**12)
+    num_frames: Count = setting(..., "N", "Adjusted to the model's rule, with a notice.", le=10**12)
     num_inference_steps: Count = setting(..., "N", "Denoising steps.", le=1000)
     guidance_scale: Number = setting(..., "X", "Classifier-free guidance; 1 turns it off.", ge=0)
     guidance_schedule: Annotated[Literal["constant", "dynamic"], Choice] = setting(
@@ -220,7 +223,7 @@ class Machine(SettingsGroup):
 
 
 class Output(SettingsGroup):
-    output_path: PathOrStream = setting(
+    output_path: OutputPathOrStream = setting(
         "outputs/",
         "FILE_OR_FOLDER|-",
         "An .mp4, .webm, .mov, .gif or .webp file, a folder, or - for standard output. Default: outputs/.",
@@ -232,11 +235,11 @@ class Output(SettingsGroup):
     )
     fps: Count = setting(..., "N", "Frames per second.", le=1000)
     crf: Integer = setting(18, "N", "Quality, from 1 (best) to 51. Default: 18.", ge=1, le=51)
-    save_latents: FilePath | None = setting(None, "FILE", "Also write the latents, as safetensors.", INCIDENTAL)
-    save_frames: FilePath | None = setting(None, "FOLDER", "Also write the frames, as lossless PNGs.", INCIDENTAL)
-    save_strategy: FilePath | None = setting(None, "FILE", "Also write the windows that the run used.", INCIDENTAL)
+    save_latents: OutputPath | None = setting(None, "FILE", "Also write the latents, as safetensors.", INCIDENTAL)
+    save_frames: OutputPath | None = setting(None, "FOLDER", "Also write the frames, as lossless PNGs.", INCIDENTAL)
+    save_strategy: OutputPath | None = setting(None, "FILE", "Also write the windows that the run used.", INCIDENTAL)
     overwrite: bool = setting(False, "", "Replace files that exist.", INCIDENTAL)
-    trace: FilePath | None = setting(
+    trace: OutputPath | None = setting(
         None, "FILE", "Write a profiler trace of the first rank, for Perfetto.", INCIDENTAL
     )
 
@@ -273,17 +276,26 @@ class Settings(Batch, Output, Machine, Acceleration, Causal, Sampling, Weights, 
         return self.model_dump(mode="json", exclude=incidental(self.kv_exchange), exclude_defaults=True)
 
 
+class Shorthands(SettingsGroup):
+    """Other ways to give settings. Records hold only the settings."""
+
+    size: Size | None = setting(None, "WIDTHxHEIGHT", "Both sides at once, like 832x480.")
+    seconds: Number | None = setting(None, "X", "The length, rounded to a frame count that the model makes.", gt=0)
+
+
+FIELDS = Settings.model_fields | Shorthands.model_fields  # all that a source may hold
+ALIASES = {"steps": "num_inference_steps", "cfg": "guidance_scale", "frames": "num_frames"}
 # Those that `fastvideo decode` takes.
 DECODING = (
     *("model_path", "vae_path", "decode_timestep", "decode_noise_scale", "device", "vae_dtype"),
     *("output_path", "output_format", "fps", "crf", "save_frames", "overwrite"),
 )
-GROUPS = (Input, Footage, Weights, Sampling, Causal, Attention, Parallel, Machine, Output, Batch)
+GROUPS = (Input, Footage, Weights, Sampling, Causal, Attention, Parallel, Machine, Output, Batch, Shorthands)
 
 
 def metadata(name: str) -> Any:
     """The `metavar` and `traits` that a setting was declared with."""
-    return Settings.model_fields[name].json_schema_extra
+    return FIELDS[name].json_schema_extra
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -14,7 +13,9 @@ from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.documents import Pairs, read_tree
 from fastvideo_cli.settings.foreign import translate
-from fastvideo_cli.settings.overrides import AddOn, Overrides, as_preset, merge, read_overrides
+from fastvideo_cli.settings.hints import nearest
+from fastvideo_cli.settings.overrides import AddOn, Overrides, as_preset, merge
+from fastvideo_cli.settings.reading import read_overrides
 from fastvideo_cli.settings.recognise import KnownModel, recognise
 from fastvideo_cli.settings.schema import Settings, incidental
 
@@ -105,11 +106,10 @@ def read_source(name: str | os.PathLike) -> Overrides:
         return preset | merge(_model_preset(model), preset)
     path = Path(os.path.expanduser(name))
     if not path.suffix.lower().endswith((".yaml", ".yml", ".json")) and not os.path.exists(path):
-        nearest = get_close_matches(str(name).lower(), presets, n=1, cutoff=0)[0]
-        raise InputError(
-            f"{name} is neither a preset nor a file. The nearest preset is {nearest}; see `fastvideo presets`."
-        )
-    return read_config(path)
+        likely = nearest(str(name).lower(), presets)
+        hint = f"The nearest preset is {' or '.join(likely)}; see" if likely else "See"
+        raise InputError(f"{name} is neither a preset nor a file. {hint} `fastvideo presets`.")
+    return read_config(path) | {"config_files": (str(path.absolute()),)}
 
 
 def _merge_over_model_preset(sources: list[Overrides]) -> Overrides:
@@ -158,4 +158,5 @@ def merge_configs(configs: str | os.PathLike | Sequence[str | os.PathLike], over
     has_record = any("recorded_inputs" in source for source in sources)
     merged = merge(*sources) if has_record or declines_preset else _merge_over_model_preset(sources)
     _announce_corrections(merged, sources)
-    return merged
+    config_files = tuple(path for source in sources for path in source.get("config_files", ()))
+    return merged | {"config_files": config_files} if config_files else merged

@@ -63,6 +63,13 @@ def _path_or_stream(value: object) -> object:
     return value if value == STANDARD_STREAM else _path(value)
 
 
+def _printable(value: object) -> object:
+    """An output's path is printed on a line of its own, for scripts to read."""
+    if isinstance(value, str | os.PathLike) and re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", os.fspath(value)):
+        raise ValueError("holds a line break or another control character")
+    return value
+
+
 def _path_or_name(value: object) -> object:
     """A path if it looks like one or exists; otherwise a Hub id or a URL."""
     if not isinstance(value, str | os.PathLike):
@@ -92,6 +99,19 @@ def _triple(value: object) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
+def _size(value: object) -> tuple[int, ...]:
+    items = _split_numbers(value.replace("*", "x") if isinstance(value, str) else value)
+    numbers = [str(item) for item in items] if isinstance(items, list | tuple) else []
+    if len(numbers) != 2 or not all(re.fullmatch(r"[0-9]{1,6}", number) for number in numbers):
+        raise ValueError("needs the width and then the height, like 832x480")
+    return tuple(map(int, numbers))
+
+
+def frames_of_seconds(seconds: float, fps: int, segments: int) -> int:
+    """Of each segment. They count from the first frame to the last, so 5 seconds at 16 a second are Wan's 81 frames."""
+    return round(seconds * fps / segments) + 1
+
+
 def _window(value: object) -> tuple[int, ...] | str:
     return "auto" if isinstance(value, str) and _normalise(value) == "auto" else _triple(value)
 
@@ -101,6 +121,9 @@ def _one_or_more(value: object) -> object:
 
 
 def _timesteps(values: tuple[float, ...]) -> tuple[float, ...]:
+    if values and 0 < max(values) <= 1:
+        scaled = ",".join(f"{1000 * sigma:g}" for sigma in values[:1000] if sigma > 0)
+        raise ValueError(f"these look like sigmas, and timesteps run to 1000. Type --timesteps {scaled}")
     in_range = 0 < len(values) <= 1000 and values[0] <= 1000 and values[-1] > 0
     falling = all(earlier > later for earlier, later in pairwise(values))
     if not (in_range and falling):
@@ -144,7 +167,7 @@ def _template(value: str) -> str:
             continue
         if conversion or not _is_template_field(name, format_spec or ""):
             raise ValueError("may hold only {prompt}, {seed} and {index}, the numbers perhaps padded like {index:03}")
-    if not value.strip() or os.path.isabs(value) or "\0" in value:
+    if not value.strip() or os.path.isabs(value):
         raise ValueError("needs a name within --output-path, like {prompt}-{index}.mp4")
     return value
 
@@ -188,4 +211,7 @@ Numbers = Annotated[tuple[Number, ...], BeforeValidator(_one_or_more)]
 Timesteps = Annotated[tuple[Number, ...], BeforeValidator(_split_numbers), AfterValidator(_timesteps)]
 PromptChanges = Annotated[tuple[Text, ...], BeforeValidator(_prompt_changes), AfterValidator(_by_frame)]
 PathOrStream = Annotated[str, BeforeValidator(_path_or_stream)]
-Template = Annotated[Text, AfterValidator(_template)]
+OutputPath = Annotated[FilePath, BeforeValidator(_printable)]
+OutputPathOrStream = Annotated[PathOrStream, BeforeValidator(_printable)]
+Template = Annotated[Text, BeforeValidator(_printable), AfterValidator(_template)]
+Size = Annotated[tuple[int, int], BeforeValidator(_size)]

@@ -13,9 +13,10 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import Checkpoint, read_json
 from fastvideo_cli.models.component import Component
 from fastvideo_cli.weights.build import empty_model
-from fastvideo_cli.weights.files import component_class, map_tensors
+from fastvideo_cli.weights.files import component_class, map_tensors, stored_in
 from fastvideo_cli.weights.packed import QuantizedWeight
 from fastvideo_cli.weights.single_file import read_tensors
+from fastvideo_cli.weights.unused import announce_unused
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
@@ -44,7 +45,8 @@ def load_model(
     try:
         if source.is_dir():
             _check_interface(source, config)
-            return _from_pretrained(component, source, source, dtype=dtype, device_map={"": device})
+            variant = stored_in(source, component.library).variant
+            return _from_pretrained(component, source, source, variant=variant, dtype=dtype, device_map={"": device})
         return _from_file(component, source, config, dtype, device)
     except (torch.OutOfMemoryError, InputError):
         raise
@@ -70,6 +72,7 @@ def _from_pretrained(component: Component, folder: Path | None, source: Path, **
     )
     if missing := sorted(loading_info["missing_keys"]):
         raise InputError(f"The weights in {source} lack {len(missing)} tensor(s), such as {missing[0]}.")
+    announce_unused(source, loading_info["unexpected_keys"])
     return model.requires_grad_(False)
 
 
@@ -81,7 +84,7 @@ def _from_file(component: Component, path: Path, config: Config, dtype: torch.dt
         options = {"config": kind.config_class.from_dict(dict(config)), "dtype": dtype, "device_map": {"": device}}
         return _from_pretrained(component, None, path, state_dict=_unpacked(path, dtype), **options)
     else:
-        model = _vae_from(_unpacked(path, dtype), config)
+        model = _vae_from(path, config, dtype)
     return nn.Module.to(model, device, dtype).eval().requires_grad_(False)
 
 
@@ -89,16 +92,18 @@ def _unpacked(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: x.unpack(dtype) if isinstance(x, QuantizedWeight) else x for name, x in read_tensors(path).items()}
 
 
-def _vae_from(tensors: dict[str, Tensor], config: Config) -> ModelMixin:
+def _vae_from(path: Path, config: Config, dtype: torch.dtype) -> ModelMixin:
     """Under diffusers' names, or its authors'."""
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
     vae = empty_model(config)
+    tensors = _unpacked(path, dtype)
     names = vae.state_dict().keys()
     convert = SINGLE_FILE_LOADABLE_CLASSES.get(type(vae).__name__, {}).get("checkpoint_mapping_fn")
     if convert and not names <= tensors.keys():
         tensors = convert(checkpoint=tensors, config=dict(config))
     vae.load_state_dict({name: tensors[name] for name in names}, assign=True)
+    announce_unused(path, tensors.keys() - names)
     return vae
 
 

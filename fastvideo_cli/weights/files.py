@@ -13,8 +13,9 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import LIBRARIES, WEIGHTED, Checkpoint, components_of, hub_error
 from fastvideo_cli.models.stepvideo.layout import PORTS
 from fastvideo_cli.weights import pickled
-from fastvideo_cli.weights.hub import fetch_model, shard_names, weight_stems
+from fastvideo_cli.weights.hub import fetch_model, shard_names
 from fastvideo_cli.weights.packed import QuantizedWeight
+from fastvideo_cli.weights.stored import Stored, find_weights
 
 StateDict = Mapping[str, Tensor | QuantizedWeight]
 
@@ -43,18 +44,14 @@ def _is_complete(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
     return True
 
 
+def stored_in(folder: Path, library: str) -> Stored:
+    return find_weights(folder, [path.name for path in folder.glob("*") if path.exists()], library)
+
+
 def weight_files(folder: Path, library: str = "diffusers") -> list[Path]:
-    for stem in weight_stems(library):
-        index = folder / f"{stem}.safetensors.index.json"
-        if index.exists():
-            return sorted({folder / shard for shard in shard_names(index)})
-        single = folder / f"{stem}.safetensors"
-        if single.exists():
-            return [single]
-    message = f"{folder} has no safetensors weights."
-    if any(folder.glob("*.bin")):
-        message += " Its .bin files are pickles, which are not read from a model's folder."
-    raise InputError(message)
+    stored = stored_in(folder, library)
+    names = shard_names(folder / stored.name) if stored.is_sharded else [stored.name]
+    return sorted(folder / name for name in names)
 
 
 def check_tensor_file(path: Path) -> None:

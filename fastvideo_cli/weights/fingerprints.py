@@ -27,7 +27,7 @@ def file_version(path: str | Path) -> tuple[int, int, int] | None:
 def fingerprint_files(paths: Iterable[Path]) -> str:
     """A hash of sizes and contents. A file over 8 MiB is sampled evenly, so that 60 GB take a moment."""
     total = hashlib.sha256()
-    for path in _files_in(paths):
+    for path in files_in(paths):
         size = path.stat().st_size
         total.update(f"{size}:".encode())
         stride = max(SAMPLE_BYTES, size // SAMPLES)
@@ -38,16 +38,19 @@ def fingerprint_files(paths: Iterable[Path]) -> str:
     return total.hexdigest()[:DIGEST_LENGTH]
 
 
-def _files_in(paths: Iterable[Path]) -> Iterator[Path]:
+def files_in(paths: Iterable[Path]) -> Iterator[Path]:
     """A folder stands for the files in it that are not hidden."""
     for path in paths:
         yield from sorted(file for file in path.glob("[!.]*") if file.is_file()) if path.is_dir() else [path]
 
 
-def fingerprint_model(checkpoint: Checkpoint) -> str:
-    if checkpoint.revision:
-        return checkpoint.revision
-    assert checkpoint.folder
+def model_files(checkpoint: Checkpoint) -> list[Path]:
+    if not checkpoint.folder:
+        return []
     components = components_of(checkpoint.configs["model_index"]).values()
     names = "model_index.json", *sorted({component.folder for component in components if component.folder})
-    return fingerprint_files(checkpoint.folder / name for name in names)
+    return list(files_in(checkpoint.folder / name for name in names))
+
+
+def fingerprint_model(checkpoint: Checkpoint) -> str:
+    return checkpoint.revision or fingerprint_files(model_files(checkpoint))

@@ -2,15 +2,19 @@
 
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from cachetools.func import ttl_cache
 from huggingface_hub import hf_hub_download, model_info, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.file_download import DryRunFileInfo
 
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, components_of, literal, read_json
 from fastvideo_cli.models.component import Component
+from fastvideo_cli.weights.lora_files import PEFT_CONFIG, PEFT_WEIGHTS
+from fastvideo_cli.weights.stored import find_weights
 
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
 FILE_RECHECK_SECONDS = 600
@@ -35,12 +39,6 @@ def _announce_and_check_space(source: str, files: Sequence[DryRunFileInfo]) -> N
     notice(f"Downloading {_size(needed)} of {source}, in {len(missing)} file(s). {_size(free)} are free.")
 
 
-def weight_stems(library: str) -> tuple[str, ...]:
-    """What its loader reads comes first. LTX-2 holds its text encoder's weights under both."""
-    stems = "diffusion_pytorch_model", "model"
-    return stems[::-1] if library == "transformers" else stems
-
-
 def shard_names(index: Path) -> set[str]:
     """The files that a `*.safetensors.index.json` refers to."""
     weight_map = read_json(index).get("weight_map", {})
@@ -48,24 +46,24 @@ def shard_names(index: Path) -> set[str]:
 
 
 def _weight_files(checkpoint: Checkpoint, component: Component, repo_files: Collection[str]) -> list[str]:
-    """The one copy that the loader reads: not a variant such as fp16, and no pickle that has not been named."""
+    """The one copy that the loader reads, and no pickle that has not been named."""
     folder = component.folder
+    assert folder
     if component.weight_file:
         return [f"{folder}/{component.weight_file}"]
-    for stem in weight_stems(component.library):
-        index = f"{folder}/{stem}.safetensors.index.json"
-        if index in repo_files:
-            local_index = Path(hf_hub_download(checkpoint.source, index, revision=checkpoint.revision))
-            return [f"{folder}/{shard}" for shard in sorted(shard_names(local_index))]
-        single = f"{folder}/{stem}.safetensors"
-        if single in repo_files:
-            return [single]
-    raise InputError(f"{checkpoint.source} has no safetensors weights in {folder}/. Pickles there are not loaded.")
+    stored = find_weights(f"{checkpoint.source}/{folder}", _names_in(folder, repo_files), component.library)
+    if not stored.is_sharded:
+        return [f"{folder}/{stored.name}"]
+    index = Path(hf_hub_download(checkpoint.source, f"{folder}/{stored.name}", revision=checkpoint.revision))
+    return [f"{folder}/{shard}" for shard in sorted(shard_names(index))]
+
+
+def _names_in(folder: str, repo_files: Collection[str]) -> list[str]:
+    return [path.name for path in map(PurePosixPath, repo_files) if path.parent == PurePosixPath(folder)]
 
 
 def _small_files(folder: str, repo_files: Collection[str]) -> list[str]:
-    in_folder = [name for name in repo_files if PurePosixPath(name).parent == PurePosixPath(folder)]
-    return [name for name in in_folder if name.endswith(SMALL_FILE_SUFFIXES)]
+    return [f"{folder}/{name}" for name in _names_in(folder, repo_files) if name.endswith(SMALL_FILE_SUFFIXES)]
 
 
 def fetch_model(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
@@ -95,4 +93,7 @@ def fetch_file(repository: str, name: str, revision: str | None) -> Path:
     """A LoRA or a transformer's single file. Cached, since each row of a batch may name the same one."""
     file = hf_hub_download(repository, name, revision=revision, dry_run=True)
     _announce_and_check_space(f"{repository}/{name}", [file])
+    if PurePosixPath(name).name == PEFT_WEIGHTS:
+        with suppress(EntryNotFoundError):
+            hf_hub_download(repository, str(PurePosixPath(name).with_name(PEFT_CONFIG)), revision=revision)
     return Path(hf_hub_download(repository, name, revision=revision))

@@ -1,33 +1,43 @@
 """LoRA files, read as deltas to add to the model's tensors."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from math import sqrt
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.weights.files import check_tensor_file
-from fastvideo_cli.weights.names import WRAPPER_PREFIX, NameConverter
+from fastvideo_cli.weights.lora_alpha import Alphas, read_alphas
+from fastvideo_cli.weights.names import WRAPPER_PREFIX, NameConverter, names_of_expert
 
 # What a tensor is to its module, by how its key ends. `weight` and `bias` are full deltas, not low-rank ones.
 ROLES = {
     "down": r"lora(_A|_down|\.down)(\.[\w-]+)?\.weight",
     "up": r"lora(_B|_up|\.up)(\.[\w-]+)?\.weight",
-    "alpha": r"alpha",
+    "alpha": r"(lora_)?alpha",
     "weight": r"diff",
     "bias": r"diff_b|lora_B\.bias",
 }
 _ANY_ROLE = "|".join(f"(?P<{role}>{pattern})" for role, pattern in ROLES.items())
 KEY = re.compile(rf"(?P<module>.+?)\.({_ANY_ROLE})")
+# Adapters that are no sum of low-rank products, by a word in their keys.
+OTHER_KINDS = {
+    "LoKr": r"\.lokr_",
+    "LoHa": r"\.hada_",
+    "DoRA": r"\.(dora_scale|lora_magnitude_vector|magnitude)\b",
+    "Tucker LoCon": r"\.lora_mid\.",
+    "GLoRA": r"\.[ab][12]\.weight",
+    "OFT": r"\.b?oft_",
+    "IA3": r"\.(ia3_l|on_input)\b",
+    "AdaLoRA": r"\.lora_E\b",
+    "VeRA": r"\.vera_",
+}
 
 
 @dataclass(frozen=True)
@@ -74,36 +84,13 @@ class _FileDelta(NamedTuple):
     keys: list[str]  # those of the file that it was made from
 
 
-def _read_adapter_config(path: Path) -> dict[str, Any]:
-    """diffusers and peft keep the LoRA's config, with its alpha, in the file's metadata."""
-    try:
-        metadata = safe_open(path, "pt").metadata() or {}
-        config = json.loads(metadata.get("lora_adapter_metadata", "{}"))
-        return {WRAPPER_PREFIX.sub("", name): value for name, value in config.items()}
-    except (ValueError, AttributeError):
-        raise InputError(f"The LoRA {path} has damaged metadata, so its strength is unknown.") from None
-
-
-def _scale_from_config(config: Mapping[str, Any], module: str, rank: int) -> float:
-    alpha = config.get("lora_alpha")
-    alpha_by_suffix = config.get("alpha_pattern") or {}
-    for suffix, module_alpha in alpha_by_suffix.items():
-        if module == suffix or module.endswith(f".{suffix}"):
-            alpha = module_alpha
-            break
-    if alpha is None:
-        return 1.0
-    return alpha / sqrt(rank) if config.get("use_rslora") else alpha / rank
-
-
-def _keys_of_expert(keys: Collection[str], expert: str) -> list[str]:
-    """One file may hold a LoRA for each expert. If it holds only one, that serves either."""
-    has_first = any(key.startswith("transformer.") for key in keys)
-    has_second = any(key.startswith("transformer_2.") for key in keys)
-    if not (has_first and has_second):
-        return list(keys)
-    other_expert = "transformer_2." if expert == "transformer" else "transformer."
-    return [key for key in keys if not key.startswith(other_expert)]
+def _refuse_other_kinds(path: Path, keys: Collection[str]) -> None:
+    for kind, pattern in OTHER_KINDS.items():
+        if key := next(filter(re.compile(pattern).search, keys), None):
+            raise InputError(
+                f"{path} is a {kind} adapter (it holds {key}), and only plain LoRAs are applied. Merge it into the "
+                "model with its trainer, and give the result with --transformer-path."
+            )
 
 
 def _group_by_module(keys: list[str]) -> dict[str, dict[str, str]]:
@@ -117,7 +104,7 @@ def _group_by_module(keys: list[str]) -> dict[str, dict[str, str]]:
 
 
 def _module_deltas(
-    module: str, keys: Mapping[str, str], tensors: Mapping[str, Tensor], config: Mapping[str, Any]
+    module: str, keys: Mapping[str, str], tensors: Mapping[str, Tensor], alphas: Alphas
 ) -> Iterator[_FileDelta]:
     """`keys` are the module's, by role."""
     by_role = {role: tensors[key] for role, key in keys.items()}
@@ -125,7 +112,7 @@ def _module_deltas(
     scale = 1.0
     if up is not None and down is not None and down.ndim > 1 and len(down) > 0:
         rank = len(down)
-        scale = _scale_from_config(config, module, rank)
+        scale = alphas.scale(WRAPPER_PREFIX.sub("", module), rank)
         if "alpha" in by_role:
             scale = by_role["alpha"].item() / rank
         factor_keys = [keys[role] for role in ("up", "down", "alpha") if role in keys]
@@ -148,13 +135,14 @@ def _fit_to_model(name: str, delta: LoraDelta, scale: float, converter: NameConv
 def read_lora(path: Path, scale: float, converter: NameConverter, expert: str) -> Lora:
     check_tensor_file(path)
     tensors = load_file(path)
-    config = _read_adapter_config(path)
-    modules = _group_by_module(_keys_of_expert(tensors, expert))
+    _refuse_other_kinds(path, tensors)
+    alphas = read_alphas(path, expert, has_kohya_keys=any(".lora_down." in key for key in tensors))
+    modules = _group_by_module(names_of_expert(tensors, expert))
 
     deltas: dict[str, list[LoraDelta]] = defaultdict(list)
     used_keys: set[str] = set()
     for module, keys in modules.items():
-        for found in _module_deltas(module, keys, tensors, config):
+        for found in _module_deltas(module, keys, tensors, alphas):
             for target, delta in _fit_to_model(found.name, found.delta, scale, converter).items():
                 deltas[target].append(delta)
                 used_keys.update(found.keys)

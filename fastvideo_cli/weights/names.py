@@ -1,16 +1,52 @@
 """Tensor names as a model's authors, ComfyUI and the trainers write them, turned into diffusers' names."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 from itertools import product
 
 from torch import Tensor, nn
 
 WRAPPER_PREFIX = re.compile(
-    r"^((base_model\.)?model\.|diffusion_model\.|(pipe\.)?(transformer|transformer_2|dit)\.|lora_unet_|lora_transformer_)+"
+    r"^((base_model|model|module|_orig_mod|diffusion_model|pipe|transformer|transformer_2|dit)\."
+    r"|lora_unet_|lora_transformer_|lycoris_)+"
 )
+INNER_WRAPPER = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)(?=\.)")  # a block was compiled or checkpointed
 MAX_UNDERSCORES = 6  # each one doubles the spellings to try
+# ComfyUI gives HunyuanVideo the names of Flux. These lead back to its authors' names.
+HUNYUAN_RENAMES = {
+    r"_attn\.(qkv|proj)\.": r"_attn_\1.",
+    r"(_attn)\.norm\.(q|k)(?:uery|ey)_norm\.\w+": r"\1_\2_norm.weight",
+    r"\.norm\.(q|k)(?:uery|ey)_norm\.\w+": r".\1_norm.weight",
+    r"\.lin\.": ".linear.",
+    r"(img_|txt_|[0-9]\.)mlp\.0\.": r"\1mlp.fc1.",
+    r"(img_|txt_|[0-9]\.)mlp\.2\.": r"\1mlp.fc2.",
+    r"(time_in|guidance_in|t_embedder)\.in_layer": r"\1.mlp.0",
+    r"(time_in|guidance_in|t_embedder)\.out_layer": r"\1.mlp.2",
+    r"c_embedder\.in_layer": "c_embedder.linear_1",
+    r"c_embedder\.out_layer": "c_embedder.linear_2",
+}
+# What diffusers' converters lack, by the model's class. They apply in order, before the converter.
+RENAMES = {
+    "HunyuanVideoTransformer3DModel": HUNYUAN_RENAMES,
+    "HunyuanVideo15Transformer3DModel": {
+        **HUNYUAN_RENAMES,
+        r"img_attn_([qkv])\.": r"attn.to_\1.",
+        r"txt_attn_([qkv])\.": r"attn.add_\1_proj.",
+    },
+    "LTX2VideoTransformer3DModel": {r"prompt_adaln_single": "prompt_adaln"},
+}
+BORROWED_CONVERTERS = {"HunyuanVideo15Transformer3DModel": "HunyuanVideoTransformer3DModel"}  # their blocks are alike
+
+
+def names_of_expert(names: Collection[str], expert: str) -> list[str]:
+    """One file may hold a LoRA for each expert. If it holds only one, that serves either."""
+    has_first = any(name.startswith("transformer.") for name in names)
+    has_second = any(name.startswith("transformer_2.") for name in names)
+    if not (has_first and has_second):
+        return list(names)
+    other_expert = "transformer_2." if expert == "transformer" else "transformer."
+    return [name for name in names if not name.startswith(other_expert)]
 
 
 class NameConverter:
@@ -21,7 +57,9 @@ class NameConverter:
 
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self.keep_only(self.shapes)
-        loader = SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__, {})
+        kind = type(model).__name__
+        self._renames = RENAMES.get(kind, {})
+        loader = SINGLE_FILE_LOADABLE_CLASSES.get(BORROWED_CONVERTERS.get(kind, kind), {})
         self._to_diffusers: Callable[[dict[str, Tensor]], dict[str, Tensor]] = loader.get("checkpoint_mapping_fn", dict)
 
     def keep_only(self, names: Container[str]) -> None:
@@ -31,15 +69,20 @@ class NameConverter:
 
     def convert(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """The model's tensors that this one supplies: none, one, or several if it is fused, like a qkv weight."""
-        name = WRAPPER_PREFIX.sub("", name)
+        name = INNER_WRAPPER.sub("", WRAPPER_PREFIX.sub("", name))
         if target := self._by_underscored_name.get(name.replace(".", "_")):
             return {target: tensor}
         for spelling in _spellings(name):
             with suppress(RuntimeError, ValueError):  # the tensor does not split as one of that name would
-                converted = self._to_diffusers({spelling: tensor})
+                converted = self._to_diffusers({self._renamed(spelling): tensor})
                 if converted and converted.keys() <= self.shapes.keys():
                     return converted
         return {}
+
+    def _renamed(self, name: str) -> str:
+        for pattern, replacement in self._renames.items():
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 def _spellings(name: str) -> list[str]:

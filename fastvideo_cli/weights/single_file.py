@@ -19,6 +19,9 @@ from fastvideo_cli.weights.packed import QuantizedWeight
 if TYPE_CHECKING:
     from gguf import GGMLQuantizationType
 
+FP8_BOOKKEEPING = re.compile(r"\.(scale_weight|weight_scale|scale_input|input_scale|comfy_quant)$|\bscaled_fp8$")
+BLOCK = re.compile(r".*?blocks\.[0-9]+(?=\.)")
+
 
 def read_tensors(path: Path) -> StateDict:
     """Of safetensors or torch's own format."""
@@ -39,7 +42,7 @@ def read_tensors(path: Path) -> StateDict:
             state_dict[name] = QuantizedWeight(tensor, scale.reshape(-1, *broadcast_axes))
         elif is_weight and tensor.itemsize == 1:
             state_dict[name] = QuantizedWeight(tensor)
-        else:
+        elif not FP8_BOOKKEEPING.search(name):
             state_dict[name] = tensor
     return state_dict
 
@@ -112,25 +115,29 @@ def _convert_quantized(name: str, weight: QuantizedWeight, converter: NameConver
     }
 
 
+def _convert(name: str, stored: Tensor | QuantizedWeight, converter: NameConverter) -> StateDict:
+    if isinstance(stored, QuantizedWeight):
+        return _convert_quantized(name, stored, converter)
+    converted = converter.convert(name, stored)
+    return {target: _restore_shape(tensor, converter.shapes[target]) for target, tensor in converted.items()}
+
+
 def _with_diffusers_names(state_dict: StateDict, converter: NameConverter) -> StateDict:
+    """A tensor that fits nothing keeps its own name."""
     converted: dict[str, Tensor | QuantizedWeight] = {}
     for name, stored in state_dict.items():
-        if isinstance(stored, QuantizedWeight):
-            converted.update(_convert_quantized(name, stored, converter))
-        else:
-            for target, tensor in converter.convert(name, stored).items():
-                converted[target] = _restore_shape(tensor, converter.shapes[target])
+        converted.update(_convert(name, stored, converter) or {name: stored})
     return converted
 
 
 def _check_no_extra_blocks(path: Path, state_dict: StateDict, converter: NameConverter) -> None:
-    """Blocks that the model's config does not have would otherwise be dropped silently."""
+    """A whole block that the model's config does not have shows another model. A file may hold other components."""
+    fits: dict[str, bool] = {}  # by block
     for name, stored in state_dict.items():
-        is_block_weight = re.search(r"blocks\.[0-9]+\..*\.weight$", name)
-        may_be_unused = re.search("vae|norm_added_q", name)
-        tensor = stored.data if isinstance(stored, QuantizedWeight) else stored
-        if is_block_weight and not may_be_unused and not converter.convert(name, tensor):
-            raise InputError(f"{path} holds {name}, which the model of --model-path lacks. They are different models.")
+        if (block := BLOCK.match(name)) and not re.search("vae|vocoder|connector", name):
+            fits[block[0]] = fits.get(block[0]) or bool(_convert(name, stored, converter))
+    if extra := [block for block, has_fitting_tensor in fits.items() if not has_fitting_tensor]:
+        raise InputError(f"{path} holds {extra[0]}, which the model of --model-path lacks. They are different models.")
 
 
 def file_weights(path: Path, converter: NameConverter) -> Weights:

@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container
 from functools import lru_cache
 from pathlib import Path
 
@@ -19,9 +18,11 @@ from fastvideo_cli.weights.files import Weights, folder_weights
 from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
 from fastvideo_cli.weights.hub import fetch_file
 from fastvideo_cli.weights.lora import LoraDelta, read_lora
+from fastvideo_cli.weights.lora_files import lora_in, with_configs
 from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import FP8, QuantizedWeight
 from fastvideo_cli.weights.single_file import file_weights
+from fastvideo_cli.weights.unused import announce_unused, describe_unapplied
 
 REPLACING_SETTINGS = {  # by the component whose weights each names
     "transformer": "transformer_path",
@@ -38,8 +39,6 @@ HUB_FILE = re.compile(
     r"(?P<file>[^?]+)"
     r"(?:\?.*)?"
 )
-MAX_KEYS_SHOWN = 8
-NEVER_USED = "attn2.norm_added_q"  # left in Wan's image models by an earlier diffusers
 Files = dict[str, list[Path]]  # by setting
 
 
@@ -63,6 +62,8 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
     """A local file, or one on the Hub as owner/repo/file or by its URL. None for a Hub file without `fetch`."""
     if setting in TAKE_FOLDERS and Path(source).is_dir():
         return Path(source)
+    if setting.startswith("lora") and Path(source).is_dir():
+        return lora_in(Path(source))
     if Path(source).is_file():
         _check_suffix(source, source, setting)
         return Path(source)
@@ -79,6 +80,10 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
         return fetch_file(on_hub["repository"], on_hub["file"], on_hub["revision"])
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         raise hub_error(source, error) from None
+
+
+def files_read(setting: str, located: list[Path]) -> list[Path]:
+    return with_configs(located) if setting.startswith("lora") else located
 
 
 def expert_setting(setting: str, expert: str) -> str:
@@ -101,7 +106,7 @@ def read_weight_spec(
     gates = stored_gates(family, weights.open())
     converter.keep_only({*own_names, *gates})
     check_shapes(converter.shapes, weights)
-    _announce_unused(weights, converter.shapes)
+    announce_unused(weights.source, weights.open().keys() - converter.shapes.keys())
     _check_sharding(settings, single_file)
     _check_compiling(settings, weights)
 
@@ -112,12 +117,6 @@ def read_weight_spec(
     if "transformer_2" in checkpoint.configs and ("lora_path" in files or "lora_path_2" in files):
         _announce_loras(loras, expert)
     return WeightSpec(config, weights, lora_deltas, gates)
-
-
-def _announce_unused(weights: Weights, used: Container[str]) -> None:
-    unused = [name for name in weights.open() if name not in used and NEVER_USED not in name]
-    if unused:
-        notice(f"Not used, of {weights.source}: {len(unused)} tensor(s) that fit nothing: {_summarise_keys(unused)}.")
 
 
 def _check_sharding(settings: Settings, single_file: Path | None) -> None:
@@ -145,12 +144,8 @@ def _read_loras(loras: list[tuple[Path, float]], converter: NameConverter, exper
         for name, deltas in lora.deltas.items():
             all_deltas[name] += deltas
         if lora.unused_keys:
-            notice(describe_unused(path, lora.unused_keys))
+            notice(describe_unapplied(path, lora.unused_keys))
     return all_deltas
-
-
-def describe_unused(lora: Path, keys: list[str]) -> str:
-    return f"Not applied, of {lora.name}: {len(keys)} key(s) that fit nothing here: {_summarise_keys(keys)}."
 
 
 @lru_cache(maxsize=len(EXPERTS))
@@ -167,12 +162,3 @@ def _announce_loras(loras: list[tuple[Path, float]], expert: str) -> None:
     else:
         lora_flag = flag(expert_setting("lora_path", expert))
         notice(f"The {which} gets no LoRA; give it one with {lora_flag}.")
-
-
-def _summarise_keys(keys: list[str]) -> str:
-    """Of the keys that differ only in their numbers, the first stands for all."""
-    first_by_pattern = {re.sub(r"[0-9]+", "", key): key for key in reversed(keys)}
-    examples = list(reversed(first_by_pattern.values()))
-    shown = examples[:MAX_KEYS_SHOWN]
-    summary = ", ".join(shown)
-    return f"{summary} and others" if len(keys) > len(shown) else summary

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.api.video import Step
 from fastvideo_cli.parallel.devices import synchronize
-from fastvideo_cli.settings.overrides import read_flags
+from fastvideo_cli.settings.reading import read_flags
 from fastvideo_cli.weights.build import empty_model
 
 RANK = 32

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.settings.overrides import read_keywords
+from fastvideo_cli.settings.reading import read_keywords
 from tests.support.causal_oracle import CAUSAL
 from tests.support.oracle import record
 

@@ -10,7 +10,7 @@ from fastvideo_cli import VideoGenerator
 from fastvideo_cli.denoise.hooks import running_generation
 from fastvideo_cli.messages import RunError
 from fastvideo_cli.models.wan_vae import Strips
-from fastvideo_cli.outputs.target import claim
+from fastvideo_cli.outputs.claim import claim
 from scripts import kill_test
 from tests.support import tiny
 from tests.support.interrupting import interrupt, interrupted, journal

@@ -1,6 +1,8 @@
 """Other schedulers, shifts and fixed timesteps."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from tests.support.oracle import (
     record,
     stock_pipeline,
 )
-from tests.support.variants import SMALL
+from tests.support.variants import SMALL, VARIANTS
 
 
 def timesteps_seen(folder, **settings):
@@ -74,3 +76,41 @@ def test_flow_shift_reaches_the_scheduler_for_one_video_only(model):
     pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, flow_shift=8.0)
     results = ours(model(), BASE, {"flow_shift": 8}, {})
     assert max(map(error, results, [call(pipe), plain])) < 1e-4 < error(*results)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"timesteps": "1.0,0.75,0.5,0.25"},
+            "look like sigmas, and timesteps run to 1000. Type --timesteps 1000,750,500,250",
+        ),
+        ({"timesteps": "1,0.5,0"}, "Type --timesteps 1000,500."),
+        ({"flow_shift": 1e-30}, "--flow-shift 1e-30 gives no usable noise levels"),
+        ({"flow_shift": 1e5}, "--flow-shift 100000 gives no usable noise levels"),
+    ],
+)
+def test_a_schedule_that_cannot_work_is_refused_before_loading(fastvideo, settings, message):
+    assert message in fastvideo("generate", config="demo", dry_run=True, **settings, status=2).stderr
+
+
+def test_timesteps_that_begin_far_from_noise_get_a_notice(fastvideo):
+    assert "other units" in fastvideo("generate", config="demo", timesteps="100,50", dry_run=True).stderr
+
+
+@pytest.mark.parametrize("name", ["ltx", "ltx-2"])
+def test_one_step_ignores_the_terminal_shift(model, name):
+    shutil.copytree(model(name), "copy")
+    path = Path("copy/scheduler/scheduler_config.json")
+    config, settings = json.loads(path.read_text()), VARIANTS[name].ours() | {"num_inference_steps": 1}
+    results = []
+    for terminal in (0.1, None):
+        path.write_text(json.dumps(config | {"shift_terminal": terminal}))
+        results.append(ours("copy", settings))
+    assert error(*results) == 0
+
+
+@pytest.mark.parametrize(("name", "shift"), [("wan", 1e-6), ("wan", 5e4), ("hunyuan", 1e-6), ("sana", 5e4)])
+def test_a_shift_at_its_limit_gives_a_video(model, name, shift):
+    settings = BASE | {"height": 32, "width": 32, "num_frames": 1, "num_inference_steps": 4, "flow_shift": shift}
+    assert ours(model(name), settings).isfinite().all()

@@ -2,6 +2,8 @@
 
 import io
 import json
+import struct
+import zlib
 from pathlib import Path
 from urllib import request
 
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from fastvideo_cli.inputs import images
+from fastvideo_cli.inputs import downloads, images
 from fastvideo_cli.messages import InputError
 
 RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
@@ -69,14 +71,38 @@ def test_bad_images_are_named():
         with pytest.raises(InputError, match=message):
             images.open_image(data, "x")
     with pytest.raises(InputError, match="must begin with https"):
-        images.fetch("ftp://example.invalid/x.png")
+        downloads.fetch("ftp://example.invalid/x.png")
 
 
-def test_a_url_is_fetched(monkeypatch):
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0not TIFF at all", b"Exif\0\0II*\0\xff\xff\0\0", b"Exif\0\0MM\0*"])
+@pytest.mark.filterwarnings("error")
+def test_damaged_exif_costs_no_pixels(kind, exif):
+    assert sides(reread(picture(), kind, exif=exif)) == [*RED, *BLUE]
+
+
+@pytest.mark.parametrize("side", [12_000, 100_000])
+def test_a_huge_image_gets_our_limit(side):
+    picture().save(buffer := io.BytesIO(), "PNG")
+    data = buffer.getvalue()
+    header = b"IHDR" + struct.pack(">II", side, side) + data[24:29]
+    with pytest.raises(InputError, match="limit of 134,217,728 pixels"):
+        images.open_image(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:], "x")
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_batch_fetches_a_url_once_and_offline_never(fastvideo, model, monkeypatch, is_offline):
+    picture().save(buffer := io.BytesIO(), "PNG")
+    asked = []
     monkeypatch.setattr(
-        request.OpenerDirector, "open", lambda self, asked, timeout: io.BytesIO(asked.full_url.encode())
+        request.OpenerDirector, "open", lambda _, url, timeout: asked.append(url) or io.BytesIO(buffer.getvalue())
     )
-    assert images.fetch("https://example.invalid/x.png") == b"https://example.invalid/x.png"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline)
+    settings = {"model_path": model("ltx"), "image_path": "https://example.invalid/x.png", "num_videos_per_prompt": 2}
+    settings |= {"prompt": "a fox", "size": "64x32", "frames": 9, "steps": 1}
+    assert ("HF_HUB_OFFLINE" in fastvideo("generate", **settings, dry_run=True).stderr) == is_offline
+    fastvideo("generate", **settings, status=2 if is_offline else 0)
+    assert len(asked) == (0 if is_offline else 2)
 
 
 @pytest.mark.parametrize(

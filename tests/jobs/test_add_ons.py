@@ -10,7 +10,7 @@ from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.planning.predict import hardware_of
 from fastvideo_cli.planning.profile import load_profile
 from fastvideo_cli.planning.weightless import describe_run
-from fastvideo_cli.settings.overrides import read_keywords
+from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.sources import merge_configs, preset_files
 from tests.support.oracle import BASE, TILE, record
 

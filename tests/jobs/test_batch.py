@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.engine import delivery, engine
+from fastvideo_cli.engine import engine
+from fastvideo_cli.outputs import growing
 from fastvideo_cli.outputs.video import VideoWriter
 from tests.support import tiny
 from tests.support.oracle import BASE, record
@@ -63,7 +64,7 @@ def test_every_row_is_checked_before_loading(generate, monkeypatch):
         good,
         {"prompt": "a", "hieght": 3},
         "{",
-        good | {"output_path": "a.mp4"},
+        good | {"output_path": "A.MP4"},
         {"seed": 1},
         {"prompt": "a", "dtype": "bf16"},
     ]
@@ -71,7 +72,7 @@ def test_every_row_is_checked_before_loading(generate, monkeypatch):
     expected = [
         "line 2: hieght is not a setting. The nearest is height",
         "line 3 is not valid JSON",
-        "ignores case",
+        "A.json is also written",
         "line 5: There is no prompt",
     ]
     assert all(text in errors for text in expected) and "line 6: Changing dtype" in errors
@@ -93,7 +94,7 @@ def test_names_that_would_collide_are_refused(generate, more, message):
 
 def test_a_failing_video_does_not_stop_the_others(generate, monkeypatch):
     monkeypatch.setattr(
-        delivery, "VideoWriter", lambda url, name, fps, crf: VideoWriter(url, name, fps // (crf - 20), crf)
+        growing, "VideoWriter", lambda url, name, fps, crf: VideoWriter(url, name, fps // (crf - 20), crf)
     )
     result = generate(jobs=write_jobs(*({"prompt": "a fox", "crf": crf} for crf in (21, 20, 22))), status=1)
     assert len(result.stdout.splitlines()) == 2 and "line 2: ZeroDivisionError" in result.stderr

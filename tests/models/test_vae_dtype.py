@@ -6,7 +6,7 @@ import torch
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.jobs.memory import footprint
 from fastvideo_cli.planning.weightless import weightless_components
-from fastvideo_cli.settings.overrides import read_flags
+from fastvideo_cli.settings.reading import read_flags
 from tests.support.oracle import error, latents_of, record
 from tests.support.variants import Variant
 

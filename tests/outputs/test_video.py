@@ -1,5 +1,8 @@
 """The mp4."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import av
@@ -26,3 +29,19 @@ def test_colours_are_bt709_and_the_index_comes_first():
         assert (codec.colorspace, codec.color_primaries, codec.color_trc, codec.color_range) == (1, 1, 1, 1)
     data = Path("v.mp4").read_bytes()
     assert data.index(b"moov") < data.index(b"mdat")
+
+
+WRITE_NOISE = """
+import sys, pathlib, torch
+from fastvideo_cli.outputs.video import write_mp4
+noise = torch.rand(1, 3, 3, 16, 22, generator=torch.Generator().manual_seed(0))
+frames = torch.nn.functional.interpolate(noise, (9, 512, 704), mode="trilinear")[0].permute(1, 2, 3, 0)
+write_mp4(pathlib.Path(sys.argv[1]), (255 * frames).byte(), 8, 18)
+"""
+
+
+@pytest.mark.slow
+def test_the_file_does_not_depend_on_what_memory_held():
+    for filler in ("1", "128"):  # with which glibc fills new blocks
+        subprocess.run([sys.executable, "-c", WRITE_NOISE, filler], env=os.environ | {"MALLOC_PERTURB_": filler})
+    assert Path("1").read_bytes() == Path("128").read_bytes()

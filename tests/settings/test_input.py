@@ -85,11 +85,7 @@ request:
 """
 
 
-def test_fastvideos_configs_and_overrides_resolve(fastvideo, monkeypatch):
-    def offline(*args, **kwargs):
-        raise OSError("no network")
-
-    monkeypatch.setattr("urllib.request.OpenerDirector.open", offline)
+def test_fastvideos_configs_and_overrides_resolve(fastvideo):
     save("f.yaml", NESTED), save("prompts.txt", "a fox")
     result = fastvideo(
         "generate", "--request.sampling.seed", "42", "--request.sampling.fps=12", config="f.yaml", dry_run=True
@@ -132,16 +128,23 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}']
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.yaml", BOMB.encode(), "limits"),
-        ("a.yaml", b"a: &a [*a]", "limits"),
-        ("a.yaml", b"a: " + b"[" * 200_000, "limits"),
+        ("a.yaml", BOMB.encode(), "over 10,000 values"),
+        ("a.yaml", b"a: &a [*a]", "16 levels deep"),
+        ("a.yaml", b"a: " + b"[" * 200_000, "16 levels deep"),
+        ("a.yaml", "".join(f"{' ' * n}a:\n" for n in range(17)).encode(), "16 levels deep"),
+        ("a.yaml", "prompt:\xa0a fox".encode(), "line 1: .* no-break space"),
+        ("a.yaml", "seed: 1\nprompt:\xa0a fox\nfps: 8".encode(), "line 2: .* no-break space"),
+        ("a.yaml", "seed: 1\nprompt\uff1a狐".encode(), "line 2: .* fullwidth colon"),
+        ("a.yaml", b"seed:1", "a plain space after it"),
+        ("a.json", "{\u201cseed\u201d: 1}".encode(), "left double quotation mark"),
+        ("a.toml", b"seed = 1", "is TOML"),
         ("a.json", b"[" * 500_000, "nested too deeply"),
         ("a.yaml", b"#" * (2 << 20), "larger than 1 MiB"),
         ("a.yaml", "prompt: café".encode("cp1252"), "cannot be decoded"),
         ("a.yaml", b"prompt: !!python/object/apply:os.mkdir [made]", "should be text"),
         ("a.json", b'{"format_version": 2, "settings": {}}', "Upgrade"),
     ],
-    ids=range(8),
+    ids=range(15),
 )
 def test_files_past_the_limits_are_refused_in_little_memory(name, data, message):
     Path(name).write_bytes(data)

@@ -17,7 +17,7 @@ from fastvideo_cli.jobs.resolve import resolve_layout, resolve_machine
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import CONFIG_FILES
 from fastvideo_cli.planning.weightless import describe
-from fastvideo_cli.settings.overrides import read_flags
+from fastvideo_cli.settings.reading import read_flags
 from fastvideo_cli.settings.sources import known_models, merge_configs
 from tests.support import tiny
 from tests.support.oracle import BASE, call, error, latents_of, record, stock_pipeline

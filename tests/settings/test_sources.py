@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.settings.overrides import read_flags
+from fastvideo_cli.settings.reading import read_flags
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import merge_configs
 from tests.support.paths import ROOT
@@ -80,4 +80,4 @@ def test_overruled_timesteps_give_the_presets_shift_back(flags, expected):
 )
 def test_a_layout_flag_keeps_what_it_can_of_a_files_layout(flags, expected):
     Path("a.yaml").write_text("num_gpus: 8\nsp_size: 4\ncfg_parallel: yes")
-    assert settings("a.yaml", **flags) == expected
+    assert settings("a.yaml", **flags) == expected | {"config_files": (str(Path("a.yaml").absolute()),)}

@@ -14,7 +14,7 @@ from fastvideo_cli.pool import launch
 from fastvideo_cli.server import main
 from fastvideo_cli.server.options import Options
 from fastvideo_cli.server.runner import Runner
-from fastvideo_cli.settings.overrides import read_keywords
+from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.sources import merge_configs
 from tests.support.ranks import ForkedProcess
 

@@ -9,6 +9,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import _http
 
+from fastvideo_cli.weights.lora_files import config_beside
+from fastvideo_cli.weights.spec import locate
 from tests.support.oracle import BASE, error, ours, stock, stock_pipeline
 
 httpx = getattr(_http, "httpx2", None) or _http.httpx  # whichever this release of the client is built on
@@ -111,5 +113,23 @@ def test_a_replaced_transformer_is_not_downloaded_and_its_replacement_is_announc
 
 def test_a_model_with_only_pickles_is_refused_before_any_weights_are_downloaded(hub, fastvideo):
     hub.files["vae/diffusion_pytorch_model.bin"] = hub.files.pop("vae/diffusion_pytorch_model.safetensors")
-    assert "no safetensors weights in vae/" in fastvideo("generate", model_path="owner/tiny", status=2, **BASE).stderr
+    assert "vae has no safetensors weights" in fastvideo("generate", model_path="owner/tiny", status=2, **BASE).stderr
     assert not [name for name in hub.sent if name.endswith((".safetensors", ".bin"))]
+
+
+def test_a_variant_is_downloaded_where_there_is_no_plain_copy(hub, model):
+    plain = "vae/diffusion_pytorch_model.safetensors"
+    hub.files[plain.replace(".s", ".bf16.s")] = hub.files.pop(plain)
+    hub.files[plain.replace(".s", ".fp16.s")] = b"not read"
+    assert error(ours("owner/tiny", BASE | SMALL), stock(model(), **SMALL)) < 1e-4
+    assert [name for name in hub.sent if name.startswith("vae/d")] == [plain.replace(".s", ".bf16.s")]
+
+
+def test_pefts_config_comes_with_its_lora(hub):
+    hub.files |= {
+        "a/adapter_model.safetensors": b"a",
+        "a/adapter_config.json": b"{}",
+        "b/adapter_model.safetensors": b"b",
+    }
+    configs = [config_beside(locate(f"owner/tiny/{x}/adapter_model.safetensors", "lora_path", True)) for x in "ab"]
+    assert configs[0].read_bytes() == b"{}" and configs[1] is None

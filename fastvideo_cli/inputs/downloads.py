@@ -1,0 +1,69 @@
+"""An image's bytes, from a path or an https URL."""
+
+from collections.abc import Callable
+from http.client import HTTPException, HTTPMessage
+from pathlib import Path
+from typing import IO
+from urllib import request
+
+from huggingface_hub import is_offline_mode
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.settings.documents import MIB, read_up_to
+
+MAX_IMAGE_BYTES = 256 * MIB
+MAX_REMEMBERED_BYTES = 256 * MIB
+Fetch = Callable[[str], bytes]
+
+
+class HttpsOnly(request.HTTPRedirectHandler):
+    def redirect_request(
+        self, req: request.Request, fp: IO[bytes], code: int, msg: str, headers: HTTPMessage, newurl: str
+    ) -> request.Request | None:
+        if not newurl.startswith("https://"):
+            raise OSError("it redirects away from https")
+        return super().redirect_request(req, fp, code, msg, headers, newurl)
+
+
+def is_url(source: str) -> bool:
+    return source.lower().startswith("https://")
+
+
+def _open(source: str) -> IO[bytes]:
+    if not is_url(source):
+        return Path(source).open("rb")
+    if is_offline_mode():
+        raise OSError("HF_HUB_OFFLINE is set, so nothing is fetched")
+    opener = request.build_opener(HttpsOnly)
+    return opener.open(request.Request(source, headers={"User-Agent": "fastvideo-cli"}), timeout=30)
+
+
+def fetch(source: str) -> bytes:
+    if "://" in source and not is_url(source):
+        raise InputError(f"{source}: an image's URL must begin with https://.")
+    try:
+        with _open(source) as file:
+            data = read_up_to(file, MAX_IMAGE_BYTES)
+    except (OSError, ValueError, HTTPException) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read the image {source}: {reason}.") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise InputError(f"The image {source} is larger than the limit of {MAX_IMAGE_BYTES // MIB} MiB.")
+    return data
+
+
+class Remembering:
+    """A `Fetch` that keeps what it downloads, while there is room."""
+
+    def __init__(self) -> None:
+        self._by_url: dict[str, bytes] = {}
+        self._room = MAX_REMEMBERED_BYTES
+
+    def __call__(self, source: str) -> bytes:
+        if source in self._by_url:
+            return self._by_url[source]
+        data = fetch(source)
+        if is_url(source) and len(data) <= self._room:
+            self._by_url[source] = data
+            self._room -= len(data)
+        return data

@@ -1,0 +1,48 @@
+"""No output replaces an input, whatever `--overwrite` says."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fastvideo_cli.inputs.clips import frame_files
+from fastvideo_cli.inputs.in_memory import INPUT_SETTINGS
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.outputs import frames
+from fastvideo_cli.outputs.record import read_record, record_path
+from fastvideo_cli.outputs.target import named_files
+from fastvideo_cli.settings.schema import Settings
+from fastvideo_cli.weights.spec import file_sources
+
+READ_SETTINGS = (*INPUT_SETTINGS, "mask_strategy_file_path", "prompt_txt", "jobs", "lora_path", "lora_path_2")
+FileId = tuple[int, int]  # the device and the inode, which no link or spelling changes
+
+
+def read_by(settings: Settings) -> Iterator[Path]:
+    """What one video reads, beside the model and the configs. URLs and stand-ins are no files."""
+    for name in READ_SETTINGS:
+        for source in filter(os.path.isabs, file_sources(settings, name)):
+            yield Path(source)
+            yield from frame_files(Path(source)) if name in INPUT_SETTINGS else ()
+
+
+def replaced_by(settings: Settings) -> list[Path]:
+    """The files that exist where this video writes. Its own record may be an input: it is then being replayed."""
+    paths = named_files(settings)
+    video = Path(settings.output_path)
+    if video in paths and read_record(video):
+        paths.remove(record_path(video))
+    if settings.save_frames:
+        paths += [Path(settings.save_frames), *frames.saved_frames(Path(settings.save_frames))]
+    return [path for path in paths if os.path.exists(path)]
+
+
+def file_ids(paths: Iterable[Path]) -> set[FileId]:
+    statuses = (os.stat(path) for path in paths if os.path.exists(path))
+    return {(status.st_dev, status.st_ino) for status in statuses}
+
+
+def check_inputs_survive(replaced: Iterable[Path], inputs: set[FileId]) -> None:
+    for path in replaced:
+        if file_ids([path]) & inputs:
+            hint = " A video's record takes its name, with .json." if path.suffix == ".json" else ""
+            raise InputError(f"{path} is an input, and an output would replace it. Name the output otherwise.{hint}")

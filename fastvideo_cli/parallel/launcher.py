@@ -1,0 +1,51 @@
+"""What a launcher has told this process, through the variables that torchrun sets."""
+
+import os
+
+import torch.distributed as dist
+
+from fastvideo_cli.messages import InputError, notice, warn
+
+RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT")
+NUMBERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT")
+# Launchers that set no RANK, by the variable that counts their processes.
+OTHER_LAUNCHERS = {"SLURM_STEP_NUM_TASKS": "srun", "OMPI_COMM_WORLD_SIZE": "mpirun", "PMI_SIZE": "mpiexec"}
+TO_RUN_ALONE = "To start its own ranks, unset RANK and WORLD_SIZE."
+
+
+def launched_ranks() -> int | None:
+    """The number of ranks that torchrun, a cluster or our own launcher started, if one did."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    if not (os.environ.get("RANK") and os.environ.get("WORLD_SIZE")):
+        return None
+    for name in NUMBERS:
+        if not os.environ.get(name, "0").strip().isdecimal():
+            raise InputError(f"The variable {name} is {os.environ[name]!r}, but needs a whole number. {TO_RUN_ALONE}")
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if rank >= ranks:
+        raise InputError(f"The variable RANK is {rank}, but must be below WORLD_SIZE, {ranks}. {TO_RUN_ALONE}")
+    return ranks
+
+
+def check_rendezvous() -> None:
+    """Before joining the other ranks, which has no time limit."""
+    given = f"RANK is {os.environ['RANK']} and WORLD_SIZE is {os.environ['WORLD_SIZE']}"
+    if missing := [name for name in RENDEZVOUS if not os.environ.get(name)]:
+        raise InputError(
+            f"{given}, but without {' and '.join(missing)} the ranks cannot meet. Set what is missing, or use "
+            f"torchrun. {TO_RUN_ALONE}"
+        )
+    if "TORCHELASTIC_USE_AGENT_STORE" not in os.environ:  # which torchrun and our own launcher set
+        address = ":".join(os.environ[name] for name in RENDEZVOUS)
+        warn(f"{given}, so this process waits for the others at {address}. {TO_RUN_ALONE}")
+
+
+def announce_other_launcher() -> None:
+    for name, launcher in OTHER_LAUNCHERS.items():
+        if os.environ.get(name, "1") != "1" and not launched_ranks():
+            notice(
+                f"{launcher} has started {os.environ[name]} processes ({name}), but RANK and WORLD_SIZE are not set, "
+                "so each runs alone. To make one video together, start torchrun once on each node."
+            )
+            return

@@ -1,0 +1,106 @@
+"""From settings as they were typed, in flags, a file or Python, to checked overrides."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from fastvideo_cli.messages import MAX_ERRORS, InputError, flag, summarise_errors
+from fastvideo_cli.settings.documents import Entry, canonical
+from fastvideo_cli.settings.foreign import translate
+from fastvideo_cli.settings.hints import not_a_setting
+from fastvideo_cli.settings.overrides import Overrides, active_rules, without_none
+from fastvideo_cli.settings.schema import ALIASES, FIELDS
+
+
+@cache
+def _validator(name: str) -> TypeAdapter:
+    field = FIELDS[name]
+    annotation: Any = Annotated[field.annotation, *field.metadata] if field.metadata else field.annotation
+    return TypeAdapter(annotation)
+
+
+def read_value(name: str, value: object, place: str) -> Any:
+    """`value` as the type of the setting `name`."""
+    if name not in FIELDS:
+        raise not_a_setting(name, place)
+    if value is None:
+        return None
+    try:
+        return _validator(name).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if isinstance(value, list | tuple) and "string" in reason:
+            reason = "should be text; in a file, put text that has brackets or a colon in quotes"
+        raise InputError(f"{place} is {reprlib.repr(value)}, but {reason[0].lower()}{reason[1:]}.") from None
+
+
+def _read_entry(entry: Entry) -> Overrides:
+    """By the settings' long names."""
+    name = ALIASES.get(canonical(entry.key), canonical(entry.key))
+    value = read_value(name, entry.value, entry.place)
+    if name != "size":
+        return {name: value}
+    return {side: read_value(side, pixels, entry.place) for side, pixels in zip(("width", "height"), value or ())}
+
+
+def read_overrides(entries: Iterable[Entry]) -> Overrides:
+    """Check one source's entries, and report its errors together."""
+    overrides: Overrides = {}
+    places: dict[str, str] = {}
+    errors: list[str] = []
+    for entry in entries:
+        if len(errors) > MAX_ERRORS:
+            break
+        try:
+            values = _read_entry(entry)
+        except InputError as error:
+            errors.append(str(error))
+            continue
+        for name, value in values.items():
+            if name in places:
+                errors.append(f"{entry.place} is given twice; {name} is already set by {places[name]}.")
+            else:
+                overrides[name], places[name] = value, entry.place
+    errors += _contradictions(overrides, places)
+    if errors:
+        raise InputError(summarise_errors(errors))
+    return overrides
+
+
+def _contradictions(overrides: Overrides, places: Mapping[str, str]) -> Iterator[str]:
+    for rule in active_rules(overrides):
+        for other in rule.excludes:
+            # Removing it keeps two settings that exclude each other from being reported twice.
+            excluded_value = overrides.pop(other, None)
+            if excluded_value is not None and rule.name in overrides:
+                yield f"{places[other]} has no meaning beside {places[rule.name]} ({overrides[rule.name]}). Drop one."
+
+
+def _parse_unknown_flags(arguments: Sequence[str]) -> Iterator[Entry]:
+    """Each is `--name=value`, `--name value`, or a bare `--name`, which means true."""
+    remaining = list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if not argument.startswith("-"):
+            raise InputError(f"{argument!r} belongs to no flag. Put text with spaces in quotes, after --prompt.")
+        if not argument.startswith("--"):
+            raise InputError(f"{argument} is no flag of this command. --help lists them.")
+        name, equals_sign, value = argument.partition("=")
+        if not equals_sign:
+            value_follows = remaining and not remaining[0].startswith("--")
+            value = remaining.pop(0) if value_follows else "true"
+        yield Entry(name.removeprefix("--"), value, name)
+
+
+def read_flags(values: Mapping[str, object], others: Sequence[str] = ()) -> Overrides:
+    """`others` are the arguments that match none of our flags, such as FastVideo's dotted overrides."""
+    entries = [Entry(key, value, flag(key)) for key, value in without_none(values).items()]
+    entries.extend(_parse_unknown_flags(others))
+    return read_overrides(translate(entries))
+
+
+def read_keywords(values: Mapping[str, object]) -> Overrides:
+    return read_overrides(translate(Entry(key, value, place=key) for key, value in without_none(values).items()))

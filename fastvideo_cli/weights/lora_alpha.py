@@ -1,0 +1,83 @@
+"""A LoRA's strength, `alpha / rank`, wherever outside the tensors its trainer has put `alpha`."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import isfinite, sqrt
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from fastvideo_cli.messages import InputError, warn
+from fastvideo_cli.models.checkpoint import read_json
+from fastvideo_cli.weights.lora_files import config_beside
+from fastvideo_cli.weights.names import WRAPPER_PREFIX, names_of_expert
+
+# Entries of a file's metadata.
+CONFIG_ENTRIES = ("lora_adapter_metadata", "lora_config")  # peft's config, from diffusers and from finetrainers
+ALPHA_ENTRIES = ("lora_alpha", "network_alpha", "alpha")
+KOHYA_ALPHA_ENTRY = "ss_network_alpha"
+
+
+@dataclass(frozen=True)
+class Alphas:
+    default: float | None
+    by_module: Mapping[re.Pattern[str], float]
+    is_rank_stabilised: bool  # rsLoRA
+
+    def scale(self, module: str, rank: int) -> float:
+        matching = (alpha for pattern, alpha in self.by_module.items() if pattern.fullmatch(module))
+        alpha = next(matching, self.default)
+        if alpha is None:
+            return 1.0
+        return alpha / sqrt(rank) if self.is_rank_stabilised else alpha / rank
+
+
+def read_alphas(path: Path, expert: str, has_kohya_keys: bool) -> Alphas:
+    """From the file's metadata, or else from the config beside it."""
+    config_file = config_beside(path)
+    beside = read_json(config_file) if config_file else {}
+    try:
+        from_metadata = _alphas_of(_config_in_metadata(path, expert, has_kohya_keys))
+        from_config = _alphas_of(beside.get("lora_params", beside))  # FastVideo's trainer nests it
+    except (ValueError, TypeError, AttributeError, RecursionError, re.error) as error:
+        raise InputError(
+            f"The LoRA {path} has damaged metadata or a damaged config, so its strength is unknown: {error}."
+        ) from None
+    if from_metadata.default is None:
+        return from_config
+    if from_config.default not in (None, from_metadata.default):
+        warn(f"Using alpha {from_metadata.default:g} from {path}, not {from_config.default:g} from {config_file}.")
+    return from_metadata
+
+
+def _config_in_metadata(path: Path, expert: str, has_kohya_keys: bool) -> dict[str, Any]:
+    metadata = safe_open(path, "pt").metadata() or {}
+    for entry in CONFIG_ENTRIES:
+        if entry in metadata:
+            return _without_prefixes(json.loads(metadata[entry]), expert)
+    flat = _without_prefixes(metadata, expert)
+    # Converting kohya's keys to another kind multiplies alpha into the factors, and may keep the metadata.
+    entries = (*ALPHA_ENTRIES, KOHYA_ALPHA_ENTRY) if has_kohya_keys else ALPHA_ENTRIES
+    alphas = (flat[entry] for entry in entries if re.fullmatch(r"[0-9.]+", flat.get(entry, "")))
+    return {"lora_alpha": next(alphas, None), "use_rslora": flat.get("use_rslora", "").lower() == "true"}
+
+
+def _without_prefixes(config: Mapping[str, Any], expert: str) -> dict[str, Any]:
+    return {WRAPPER_PREFIX.sub("", name): config[name] for name in names_of_expert(config.keys(), expert)}
+
+
+def _alphas_of(config: Mapping[str, Any]) -> Alphas:
+    """As in peft, a key of `alpha_pattern` is a regular expression for the end of a module's name."""
+    patterns = config.get("alpha_pattern") or {}
+    by_module = {re.compile(rf"(.*\.)?({pattern})"): _number(alpha) for pattern, alpha in patterns.items()}
+    default = config.get("lora_alpha")
+    return Alphas(None if default is None else _number(default), by_module, bool(config.get("use_rslora")))
+
+
+def _number(alpha: Any) -> float:
+    if not isfinite(float(alpha)):
+        raise ValueError(f"alpha is {alpha}")
+    return float(alpha)

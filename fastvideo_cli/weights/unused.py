@@ -1,0 +1,29 @@
+"""Notices of tensors that nothing uses."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from fastvideo_cli.messages import notice
+
+MAX_NAMES_SHOWN = 8
+NEVER_USED = "attn2.norm_added_q"  # left in Wan's image models by an earlier diffusers
+
+
+def announce_unused(source: str | Path, names: Iterable[str]) -> None:
+    if unused := sorted(name for name in names if NEVER_USED not in name):
+        notice(f"Not used, of {source}: {len(unused)} tensor(s) that fit nothing: {_summarise(unused)}.")
+
+
+def describe_unapplied(lora: Path, keys: list[str]) -> str:
+    return f"Not applied, of {lora.name}: {len(keys)} key(s) that fit nothing here: {_summarise(keys)}."
+
+
+def _summarise(names: list[str]) -> str:
+    """Of the names that differ only in their numbers, the first stands for all."""
+    first_by_pattern: dict[str, str] = {}
+    for name in names:
+        first_by_pattern.setdefault(re.sub(r"[0-9]+", "", name), name)
+    shown = list(first_by_pattern.values())[:MAX_NAMES_SHOWN]
+    summary = ", ".join(shown)
+    return f"{summary} and others" if len(names) > len(shown) else summary

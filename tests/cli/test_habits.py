@@ -1,0 +1,171 @@
+"""What people type first, and what they expect to see."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image
+
+from fastvideo_cli import VideoGenerator
+from fastvideo_cli.cli import progress
+from fastvideo_cli.engine.events import Step
+from fastvideo_cli.messages import InputError
+from tests.support import tiny
+from tests.support.oracle import record
+
+TINY = {"prompt": "a fox", "size": "32x16", "frames": 1, "steps": 2}
+
+
+@pytest.fixture
+def generate(fastvideo, model):
+    return lambda *args, **settings: fastvideo("generate", *args, **{"model_path": model()} | TINY | settings)
+
+
+@pytest.fixture
+def resolved(fastvideo):
+    return lambda *args: json.loads(fastvideo("generate", "--config", "demo", *args, dry_run=True).stdout)
+
+
+def test_the_version(fastvideo):
+    assert fastvideo("--version").stdout == f"fastvideo-cli {version('fastvideo-cli')}\n"
+
+
+def test_help_opens_with_three_examples_that_resolve(fastvideo):
+    opening, _, flags = fastvideo("generate", "--help").stdout.partition("Most used:")
+    examples = [line.split("fastvideo ")[1] for line in opening.splitlines() if line.startswith("    fastvideo ")]
+    assert len(examples) == 3 and flags.index("--prompt") < flags.index("--steps") < flags.index("--negative-prompt")
+    Image.new("RGB", (64, 48)).save("fox.jpg")
+    for example in examples:
+        fastvideo(*shlex.split(example), dry_run=True)
+
+
+def test_short_flags_leave_long_names_in_the_record(fastvideo, model):
+    flags = ["-p", "a fox", "-o", "x.mp4", "--steps", 2, "--cfg", 2.5, "--size", "48x32", "--frames", 5]
+    fastvideo("generate", *flags, model_path=model())
+    settings = record("x.mp4")["settings"]
+    expected = {"prompt": "a fox", "num_inference_steps": 2, "guidance_scale": 2.5, "width": 48, "height": 32}
+    assert (expected | {"num_frames": 5}).items() <= settings.items()
+    assert settings.keys().isdisjoint({"steps", "cfg", "size", "frames", "seconds"})
+
+
+def test_seconds_become_a_valid_frame_count_at_the_final_rate(resolved):
+    Path("a.yaml").write_text("seconds: 5\nsize: 64 x 32\nsteps: 3")
+    assert resolved("--seconds", 2.1)["num_frames"] == 17
+    assert resolved("--config", "a.yaml", "--fps", 16)["num_frames"] == 81
+    assert resolved("--config", "a.yaml", "--frames", 9, "--height", 48).items() >= {
+        ("num_frames", 9),
+        ("width", 64),
+        ("height", 48),
+        ("num_inference_steps", 3),
+    }
+
+
+def test_seconds_are_those_of_all_segments(fastvideo):
+    settings = {"config": "wan2.2-ti2v-5b", "prompt": "a fox", "seconds": 10, "segments": 2}
+    assert json.loads(fastvideo("generate", **settings, dry_run=True).stdout)["num_frames"] == 121
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--size", "832"], "the width and then the height"),
+        (["--size", "64x64", "--width", "32"], "given twice"),
+        (["--size", "9000x64"], "8192"),
+        (["--seconds", "2", "--frames", "9"], "no meaning beside --seconds"),
+        (["--cfg-scale", "3"], "nearest is guidance_scale."),
+        (["--gpus", "2"], "nearest is num_gpus."),
+        (["--negative", "blur"], "nearest is negative_prompt."),
+        (["--upscale"], "is not a setting. `fastvideo generate --help`"),
+        (["--eta", "0"], "is not a setting. `fastvideo generate --help`"),
+        (["--config", "mochi"], "nor a file. See"),
+        (["-x"], "-x is no flag"),
+        (["--quiet", "--verbose"], "Drop one"),
+        (["-o", "a\x1b[2J.mp4"], "control character"),
+        (["--output-name", "a\nb"], "control character"),
+    ],
+)
+def test_errors_give_a_hint_only_if_it_is_likely(fastvideo, args, message):
+    assert message in fastvideo("generate", "--config", "demo", *args, dry_run=True, status=2).stderr
+
+
+def test_json_lines_tell_of_made_and_skipped_videos(generate):
+    generate()
+    skipped, made = map(json.loads, generate(json=True, num_videos_per_prompt=2).stdout.splitlines())
+    assert (skipped["skipped"], made["skipped"], made["seed"]) == (True, False, 1025)
+    for line in (skipped, made):
+        saved = record(line["path"])
+        assert line["times"]["denoise"] == saved["stages"]["denoise"]["seconds"] < line["times"]["total"]
+        assert line["density"] == saved["attention"]["density"]
+    assert "Drop one" in generate(json=True, output_path="-", status=2).stderr
+
+
+def test_quiet_and_verbose(generate, fastvideo):
+    quiet = generate(frames=2, quiet=True)
+    assert Path(quiet.stdout.strip()).exists() and not quiet.stderr
+    assert fastvideo("-q", "generate", config="demo", frames=2, dry_run=True).stderr == ""
+    assert "Error" in generate(frames=0, quiet=True, status=2).stderr
+    verbose = generate(steps=3, verbose=True).stderr
+    assert verbose.count("Denoising: step") == 3 and '"num_inference_steps": 3' in verbose
+
+
+def test_a_log_gets_a_line_now_and_then_with_the_time_left(monkeypatch):
+    said, now = [], [100.0]
+    monkeypatch.setattr(progress, "inform", said.append)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    lines = progress.Lines(videos=2, interval=10)
+    lines.start(0, 20)
+    for index in range(7):
+        now[0] += 4
+        lines.advance(Step(0, index, 20))
+    assert len(said) == 3
+    assert said[-1] == "Denoising: step 7 of 20, about 0:00:52 left. 0 of 2 videos are done, and all in about 0:02:12."
+
+
+@pytest.mark.parametrize("errors", [subprocess.PIPE, subprocess.STDOUT])
+@pytest.mark.slow
+def test_a_reader_that_leaves_costs_no_video(model, errors):
+    flags = tiny.flags(TINY | {"model_path": model(), "num_videos_per_prompt": 3, "frames": 2})
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([sys.executable, "-m", "fastvideo_cli", "generate", *flags], stdout=writing, stderr=errors)
+    os.close(writing)
+    assert done.returncode == 0 and len(list(Path("outputs").glob("*.mp4"))) == 3
+    assert errors == subprocess.STDOUT or b"3 video(s) done, 0 failed" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "status", "message"),
+    [
+        ({"RANK": "0", "WORLD_SIZE": "2"}, 2, "without MASTER_ADDR and MASTER_PORT"),
+        ({"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}, 2, "without MASTER_PORT"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, 2, "must be below WORLD_SIZE"),
+        ({"RANK": "0", "WORLD_SIZE": "all"}, 2, "WORLD_SIZE is 'all'"),
+        ({"RANK": "0", "WORLD_SIZE": "1"}, 0, "Using --num-frames 1"),
+        ({"RANK": "3"}, 0, "Using --num-frames 1"),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, 0, "srun has started 4 processes"),
+    ],
+)
+def test_a_clusters_variables_without_its_launcher(generate, monkeypatch, variables, status, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert message in generate(frames=2, status=status).stderr
+
+
+def test_fastvideos_names_work_in_python_files_and_rows(generate, model, caplog):
+    theirs = {"dit_cpu_offload": True, "save_video": True, "enable_teacache": False, "guidance_rescale": 0}
+    generator = VideoGenerator.from_pretrained(model(), dit_cpu_offload=True, sp_size=-1, **TINY)
+    video = generator.generate_video(save_video=True, output_path="out/", output_video_name="fox")
+    assert video == os.path.abspath("out/fox.mp4") and "dit_cpu_offload is not needed" in caplog.text
+    with pytest.raises(InputError, match="only Python's generate"):
+        generator.generate_video(save_video=False)
+
+    Path("a.json").write_text(json.dumps(theirs | {"revision": None, "text_encoder_precisions": ["fp32", "fp32"]}))
+    Path("a.jsonl").write_text(json.dumps(theirs))
+    generate(config="a.json", jobs="a.jsonl")
+    assert "--cache-threshold" in generate(enable_teacache=True, status=2).stderr

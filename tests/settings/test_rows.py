@@ -1,0 +1,91 @@
+"""Prompt lists and job rows, in the forms that people have them."""
+
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.settings.rows import read_rows, stream_rows
+
+ROWS = '{"prompt": "a fox, 狐"}\r\n{"seed": 2}\r\n'
+
+
+@contextmanager
+def standard_input(path):
+    kept = os.dup(0)
+    with open(path, "rb") as file:
+        os.dup2(file.fileno(), 0)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 0)
+        os.close(kept)
+
+
+def streamed(data):
+    Path("input").write_bytes(data)
+    with standard_input("input"):
+        return list(stream_rows())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_standard_input_is_read_as_a_file_is(encoding):
+    rows = streamed(2 * ROWS.encode(encoding))  # as from `cat a b`
+    assert [row.overrides for row in rows] == 2 * [{"prompt": "a fox, 狐"}, {"seed": 2}]
+
+
+def test_a_row_that_is_no_text_costs_only_itself():
+    bad, good = streamed('{"prompt": "café"}\n{"seed": 2}'.encode("cp1252"))
+    assert "not valid text" in bad.error and good.overrides == {"seed": 2}
+
+
+def test_a_row_without_end_is_refused_at_the_limit():
+    with standard_input("/dev/zero"):
+        (row,) = stream_rows()
+    assert "limit of 1 MiB" in row.error
+
+
+@pytest.mark.parametrize(
+    ("setting", "name", "text", "format"),
+    [
+        ("prompt_txt", "p.CSV", "id,prompt\n1,a fox", "a CSV table"),
+        ("prompt_txt", "p.yaml", "- a fox", "YAML"),
+        ("prompt_txt", "p.docx", "PK\3\4", "a Word document"),
+        ("prompt_txt", "p.txt", "{\\rtf1\\ansi\na fox}", "rich text"),
+        ("prompt_txt", "p.json", '[\n  "a fox",\n  "a cat"\n]', "a JSON array"),
+        ("prompt_txt", "p.json", '["a fox"]', "a JSON array"),
+        ("prompt_txt", "p.txt", '[{"prompt_en": "a fox"}]', "a JSON array"),
+        ("prompt_txt", "p.txt", ROWS, "JSON Lines"),
+        ("jobs", "j.json", '[\r\n{"prompt": "a fox"},\r\n{"seed": 2}\r\n]', "a JSON array"),
+        ("jobs", "j.json", '{\n  "prompt": "a fox"\n}', "JSON over several lines"),
+        ("jobs", "j.tsv", "prompt\tseed", "a TSV table"),
+    ],
+)
+def test_another_format_is_named(setting, name, text, format):
+    Path(name).write_text(text)
+    with pytest.raises(InputError, match=f"{name} is {format}"):
+        read_rows({setting: name})
+
+
+@pytest.mark.parametrize("first", ["# my prompts", "[wide shot] a fox", "{red|grey} fox", '"Hello", says a fox', "<3"])
+def test_every_line_of_a_prompt_list_is_a_prompt(first, caplog):
+    Path("p.txt").write_text(f"{first}\na cat")
+    assert [row.overrides["prompt"] for row in read_rows({"prompt_txt": "p.txt"})] == [first, "a cat"]
+    assert ("line 1 begins with #" in caplog.text) == first.startswith("#")
+
+
+@pytest.mark.parametrize(
+    ("setting", "text"),
+    [
+        ("jobs", '{"promt": "a fox"}\n' * 20_000),
+        ("jobs", '{"prompt": " "}\n' * 20_000),
+        ("config", "{" + ",".join(f'"k{n}": 1' for n in range(60_000)) + "}"),
+    ],
+    ids=range(3),
+)
+def test_checking_stops_after_50_errors(fastvideo, setting, text):
+    Path("a.json").write_text(text)
+    *errors, last = fastvideo("generate", model_path="demo", status=2, **{setting: "a.json"}).stderr.splitlines()
+    assert len(errors) == 50 and last.startswith("Stopped after 50 errors")
