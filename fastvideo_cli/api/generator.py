@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import weakref
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -95,8 +96,9 @@ class VideoGenerator:
 
         Leaving the loop stops the work. A file is written only if this call names an `output_path`.
         """
-        writes_file = settings.get("output_path") is not None or bool(settings.get("save_video"))
-        wanted = Wanted(file=writes_file, stream=True, on_every_rank=self._jobs.ranks.has_peers)
+        writes_file = settings.pop("save_video", settings.get("output_path") is not None)
+        _check_save_video(writes_file, settings)
+        wanted = Wanted(file=bool(writes_file), stream=True, on_every_rank=self._jobs.ranks.has_peers)
         task = Task(self._request(prompt, settings, wanted), self._announce)
         return self._jobs.frames_of(task, on_step)
 
@@ -126,10 +128,7 @@ class VideoGenerator:
     def _video_job(
         self, prompt: str | None, on_step: OnStep | None, save_video: bool, settings: dict[str, object]
     ) -> VideoJob[Video]:
-        if not isinstance(save_video, bool):
-            raise InputError(f"save_video is {save_video!r}, but should be True or False.")
-        if not save_video and settings.get("output_path") is not None:
-            raise InputError("output_path has no meaning beside save_video=False. Drop one.")
+        _check_save_video(save_video, settings)
         request = self._request(prompt, settings, Wanted(file=save_video, frames=True))
         # The job holds `self` until it ends, so a generator is not closed for being out of use while it has work.
         return VideoJob(Task(request, lambda done: video_of(self._announce(done))), on_step)
@@ -176,3 +175,12 @@ def _refuse_batches(overrides: Overrides) -> None:
     for name in Batch.model_fields:
         if name != "output_name" and overrides.get(name, 1) != 1:
             raise InputError(f"{name} is for batches, which the command makes. In Python, call submit in a loop.")
+    if re.search(r"\{index\b", overrides.get("output_name") or ""):
+        raise InputError("{index} counts the videos of a batch. In Python, put {seed} in output_name.")
+
+
+def _check_save_video(save_video: object, settings: dict[str, object]) -> None:
+    if not isinstance(save_video, bool):
+        raise InputError(f"save_video is {save_video!r}, but should be True or False.")
+    if not save_video and settings.get("output_path") is not None:
+        raise InputError("output_path has no meaning beside save_video=False. Drop one.")

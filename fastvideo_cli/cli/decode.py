@@ -28,6 +28,7 @@ def decode(
     file = read_latents(latents)
     if file.record and isinstance(tree := json_tree(file.record, latents), Pairs):
         given = merge_configs([*(config or ()), NO_PRESET], flags)
+        given.pop("seconds", None)  # the latents have their length
         overrides = merge(read_config_tree(tree, latents), given)
     elif config:
         overrides = merge_configs(config, flags)

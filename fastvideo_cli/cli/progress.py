@@ -28,7 +28,7 @@ class Display(Protocol):
 
 
 def choose_display(videos: int | None) -> Display:
-    """`videos` is None while rows are still arriving."""
+    """`videos` is the number that it will see, if that is known."""
     if Console(stderr=True).is_terminal and not (is_quiet() or is_verbose()):
         return Bars(stays=videos == 1)
     return Lines(videos, interval=0 if is_verbose() else SECONDS_BETWEEN_LINES)

@@ -49,7 +49,8 @@ def make_videos(overrides: Overrides, as_json: bool) -> int:
         checked = world.run_on_rank0(lambda: _check(rows, model, as_json))
         if not checked.pending:
             return EXIT_OK
-    display = choose_display(len(checked.pending) if checked else None) if world.rank == 0 else None
+    sees_all_videos = world.size == 1 or model.settings.dp_size == 1  # under torchrun, each replica reports its own
+    display = choose_display(len(checked.pending) if checked and sees_all_videos else None) if world.rank == 0 else None
     return _run(model, checked, Reporter(single_video=videos == 1, display=display, as_json=as_json))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,13 +58,11 @@ class Delivery:
         """The record then says what writing took."""
         return self.mesh.replica.run_on_rank0(lambda: self._finish(record))
 
-    def _try(self, write: Callable[[], None]) -> bool:
+    def _try(self, write: Callable[[], None]) -> None:
         try:
             write()
         except WriteError as error:
             self.unwritten.append(str(error))
-            return False
-        return True
 
     def _open(self, video: Path | None, held: ExitStack) -> None:
         settings = self.job.settings
@@ -82,8 +79,8 @@ class Delivery:
         with self._stages("write"):
             if self._file:
                 self._file.write(frames, sound)
-            if self._pngs and not self._try(partial(self._pngs.write, frames)):
-                self._pngs = None
+            if self._pngs:
+                self._pngs.write(frames)
 
     def _finish(self, record: Record) -> Record:
         if self._pngs:

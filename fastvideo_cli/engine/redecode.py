@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from math import isclose
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fastvideo_cli.engine.components import Components, load_weighted
 from fastvideo_cli.engine.decode import decode_frames, decode_sound
+from fastvideo_cli.engine.segments import without_repeated_frame
 from fastvideo_cli.jobs.resolve import resolve, resolve_machine
 from fastvideo_cli.messages import InputError, flag, notice, times
 from fastvideo_cli.models import detect
@@ -17,7 +19,7 @@ from fastvideo_cli.models.checkpoint import SOUND_DECODERS, WEIGHTED, Checkpoint
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.extras import check_extras
 from fastvideo_cli.outputs.files import atomic, check_new
-from fastvideo_cli.outputs.formats import FORMATS, format_of
+from fastvideo_cli.outputs.formats import FORMATS, check_rate, format_of
 from fastvideo_cli.outputs.frames import FrameSaver
 from fastvideo_cli.outputs.latents import LatentsFile, SavedLatents
 from fastvideo_cli.outputs.sound import Sound
@@ -37,6 +39,7 @@ SHAPING = (
     "preset_size",
     "num_frames",
     "seconds",
+    "segments",
     "chunk_frames",
     "seed",
     "dtype",
@@ -47,7 +50,10 @@ SHAPING = (
 def _settings(overrides: Overrides, family: Family) -> Settings:
     kept = {name: value for name, value in overrides.items() if name in (*DECODING, *SHAPING)}
     settings = resolve(resolve_machine(kept), family)
-    is_exact = "recorded_inputs" in overrides  # CogVideoX 1.5's lengths differ with an input video
+    is_exact = {
+        "recorded_inputs",
+        "num_frames",
+    } <= overrides.keys()  # CogVideoX 1.5's lengths differ with an input video
     return settings.model_copy(update={"num_frames": overrides["num_frames"]}) if is_exact else settings
 
 
@@ -88,8 +94,9 @@ def _decode(
         frames, _ = decode_frames(decoders["vae"], latents.to(device), family, settings, generator, Mesh(device))
         assert frames is not None
         sound = None if audio is None else decode_sound(decoders, audio.to(device), family)
-        repeated = min(index, 1)
-        yield frames[repeated:], sound.of_frames(repeated, len(frames) - repeated, settings.fps) if sound else None
+        if sound and not isclose(sound.seconds, len(frames) / settings.fps, rel_tol=0.05, abs_tol=0.2):
+            notice(f"The sound keeps its own speed, so at --fps {settings.fps} it does not match the picture.")
+        yield without_repeated_frame(frames, sound, settings.fps, repeats=index > 0)
 
 
 def _announce_losses(file: LatentsFile, overrides: Overrides, settings: Settings) -> None:
@@ -109,6 +116,7 @@ def decode_file(path: Path, file: LatentsFile, overrides: Overrides) -> Path:
     family = detect(checkpoint.configs, checkpoint.source)
     settings = _settings(overrides, family)
     name = format_of(settings)
+    check_rate(name, settings.fps)
     video = named_file(settings.output_path) or Path(settings.output_path, f"{path.stem}.{name}")
     check_new(video, settings.overwrite, inputs=[path, *overrides.get("config_files", ())])
     frames_key = f"decoded from {path}"

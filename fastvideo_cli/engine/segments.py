@@ -49,6 +49,12 @@ class Segment(NamedTuple):
         return cls(SavedLatents(latents, *(x if x.numel() else None for x in optional)), frames, sound)
 
 
+def without_repeated_frame(frames: Tensor, sound: Sound | None, fps: int, repeats: bool) -> tuple[Tensor, Sound | None]:
+    """A segment `repeats` the last frame before it, if there is one. Its sound is cut or padded to what is left."""
+    first = 1 if repeats else 0
+    return frames[first:], sound.of_frames(first, len(frames) - first, fps) if sound else None
+
+
 class Chain:
     """Every rank of the replica makes the same calls. Only the first holds frames, of one segment at a time."""
 
@@ -130,10 +136,8 @@ class Chain:
         self._hash.add(segment.latents.latents)
         if self.job.settings.save_latents:
             self._to_save.append(segment.latents)
-        repeated = 1 if self._last_frame else 0
-        frames = segment.frames[repeated:]
-        sound = segment.sound.of_frames(repeated, len(frames), self.job.settings.fps) if segment.sound else None
-        self._add(frames, sound)
+        repeats = self._last_frame is not None
+        self._add(*without_repeated_frame(segment.frames, segment.sound, self.job.settings.fps, repeats))
 
     def _add(self, frames: Tensor | None, sound: Sound | None) -> None:
         if frames is not None:

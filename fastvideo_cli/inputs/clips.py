@@ -24,6 +24,7 @@ class Survey(NamedTuple):
     own_rate: float | None = None  # its mean, where it has a rate
     has_sound: bool = False
     is_hdr: bool = False
+    is_damaged: bool = False
 
 
 class Clip(Protocol):
@@ -31,6 +32,9 @@ class Clip(Protocol):
 
     @property
     def source(self) -> str: ...
+
+    @property
+    def start(self) -> float: ...
 
     def frames(self, fps: int, first: int, count: int) -> Iterator[Image]:
         """Upright, in RGB and at their own size. There are fewer if the clip ends."""

@@ -12,11 +12,11 @@ import av
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
-from av.video.reformatter import Colorspace, Interpolation
 from PIL import Image
 
-from fastvideo_cli.inputs import images
 from fastvideo_cli.inputs.clips import Survey
+from fastvideo_cli.inputs.picture import Picture, as_shown, origin, shown_size
+from fastvideo_cli.inputs.soundtrack import read_sound, sound_stream
 from fastvideo_cli.messages import InputError, times
 from fastvideo_cli.weights.fingerprints import digest, fingerprint_files
 
@@ -24,18 +24,12 @@ MAX_SIDE = 8192
 # Of one read. A few bytes can stand for a huge frame, and a server's clients send their videos as bytes.
 MAX_DECODED_PIXELS = 1 << 38
 MAX_DECODED_PIXELS_FROM_BYTES = 1 << 33
-LEAST_PIXELS_PER_FRAME = 1 << 18  # that a frame counts for
 OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif",  # none of them is a playlist
     "protocol_whitelist": "none",
     "max_pixels": str(MAX_SIDE**2),
 }
-# Formats round their timestamps, GIF to a hundredth of a second. A frame that is this late still counts as on time.
-SLACK_SECONDS = 0.006
-SOUND_LEAD_SECONDS = 1  # decoded before the wanted sound, since a codec needs the frames before it
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
-UNSPECIFIED_COLOURSPACE = 2
-HD_HEIGHT = 720
 
 
 @dataclass(frozen=True)
@@ -46,25 +40,31 @@ class VideoFile:
 
     def frames(self, fps: int, first: int, count: int) -> Iterator[Image.Image]:
         with self._open() as (container, stream):
-            for frame in islice(self._at_rate(container, stream, fps, first), count):
-                yield _as_shown(frame, stream)
+            for frame in islice(self._picture(container, stream).at_rate(fps, self.start + first / fps), count):
+                yield as_shown(frame, stream)
 
     def survey(self, fps: int, count: int) -> Survey:
         with self._open() as (container, stream):
-            frames = sum(1 for _ in islice(self._at_rate(container, stream, fps, first=0), count))
+            picture = self._picture(container, stream)
+            frames = sum(1 for _ in islice(picture.at_rate(fps, self.start), count))
             own_rate = stream.average_rate or stream.guessed_rate
             return Survey(
                 frames,
                 own_rate=float(own_rate) if own_rate else None,
-                has_sound=_sound_stream(container) is not None,
+                has_sound=sound_stream(container) is not None,
                 is_hdr=stream.codec_context.color_trc in HDR_TRANSFERS,
+                is_damaged=picture.is_damaged,
             )
+
+    def has_one_frame(self) -> bool:
+        with self._open() as (container, stream):
+            return len(list(islice(self._picture(container, stream).decoded(), 2))) == 1
 
     def sound(self, start: float, seconds: float, rate: int) -> np.ndarray:
         samples = np.zeros((2, round(seconds * rate)), np.float32)
         with self._open() as (container, picture):
-            if stream := _sound_stream(container):
-                _read_sound(container, stream, _origin(picture) + self.start + start, rate, into=samples)
+            if stream := sound_stream(container):
+                read_sound(container, stream, origin(picture) + self.start + start, rate, into=samples)
         return samples
 
     def fingerprint(self, fps: int, count: int) -> str:
@@ -101,90 +101,13 @@ class VideoFile:
         stream = next(streams, None)
         if stream is None or stream.codec_context is None:
             raise InputError(f"{self.source} has no picture that FFmpeg can decode.")
-        width, height = _shown_size(stream.width, stream.height, stream)
+        width, height = shown_size(stream.width, stream.height, stream)
         if not 0 < max(width, height) <= MAX_SIDE:
             size = times(width, height) if width else "of no readable size"
             raise InputError(f"{self.source} is {size}, and the limit is {MAX_SIDE} pixels a side.")
         stream.thread_type = "AUTO"
         return stream
 
-    def _at_rate(
-        self, container: InputContainer, stream: av.VideoStream, fps: int, first: int
-    ) -> Iterator[av.VideoFrame]:
-        """The frame that is on the screen at each tick. So frames repeat or drop out, whatever their own timing."""
-        begin = _origin(stream) + self.start + first / fps
-        if begin > _origin(stream) and container.format.name != "gif":  # whose frames all build on the first
-            container.seek(int(begin * av.time_base))
-        tick = 0
-        for frame, end in _with_ends(self._decoded(container, stream)):
-            while begin + tick / fps + min(SLACK_SECONDS, 0.5 / fps) < end:
-                yield frame
-                tick += 1
-
-    def _decoded(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
+    def _picture(self, container: InputContainer, stream: av.VideoStream) -> Picture:
         limit = MAX_DECODED_PIXELS if self.data is None else MAX_DECODED_PIXELS_FROM_BYTES
-        pixels = 0
-        for frame in container.decode(stream):
-            pixels += max(frame.width * frame.height, LEAST_PIXELS_PER_FRAME)
-            if pixels > limit:
-                raise InputError(f"Reading {self.source} takes more than the limit of {limit:,} decoded pixels.")
-            yield frame
-
-
-def _origin(stream: av.VideoStream) -> float:
-    """The time of the first frame, which need not be 0."""
-    return float((stream.start_time or 0) * (stream.time_base or 0))
-
-
-def _with_ends(frames: Iterator[av.VideoFrame]) -> Iterator[tuple[av.VideoFrame, float]]:
-    """Each with the time at which it leaves the screen."""
-    shown = None
-    for frame in frames:
-        if frame.time is None:
-            continue
-        if shown is not None:
-            yield shown, frame.time
-        shown = frame
-    if shown is not None:
-        yield shown, shown.time + max(float(shown.duration * (shown.time_base or 0)), 2 * SLACK_SECONDS)
-
-
-def _shown_size(width: int, height: int, stream: av.VideoStream) -> tuple[int, int]:
-    """Pixels need not be square."""
-    return round(width * (stream.sample_aspect_ratio or 1)), height
-
-
-def _as_shown(frame: av.VideoFrame, stream: av.VideoStream) -> Image.Image:
-    has_alpha = any(component.is_alpha for component in frame.format.components)
-    # Players take untagged HD video as BT.709, and the converter would take it as BT.601.
-    is_untagged_hd = frame.colorspace == UNSPECIFIED_COLOURSPACE and frame.height >= HD_HEIGHT
-    width, height = _shown_size(frame.width, frame.height, stream)
-    converted = frame.reformat(
-        max(1, width),
-        height,
-        format="rgba" if has_alpha else "rgb24",
-        src_colorspace=Colorspace.ITU709 if is_untagged_hd else None,
-        interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT,
-    )
-    return images.to_rgb(Image.fromarray(converted.to_ndarray())).rotate(frame.rotation, expand=True)
-
-
-def _sound_stream(container: InputContainer) -> av.AudioStream | None:
-    """A phone may add tracks that only its maker can decode."""
-    return next((stream for stream in container.streams.audio if stream.codec_context is not None), None)
-
-
-def _read_sound(container: InputContainer, stream: av.AudioStream, begin: float, rate: int, into: np.ndarray) -> None:
-    if begin > SOUND_LEAD_SECONDS:
-        container.seek(int((begin - SOUND_LEAD_SECONDS) * av.time_base))
-    resampler = av.AudioResampler("fltp", "stereo", rate)
-    position: int | None = None  # in `into`, of the next samples
-    for frame in container.decode(stream):
-        if position is None:
-            position = round(((frame.time or 0) - begin) * rate)
-        for resampled in resampler.resample(frame):
-            wanted = resampled.to_ndarray()[:, max(0, -position) : max(0, into.shape[1] - position)]
-            into[:, max(0, position) :][:, : wanted.shape[1]] = wanted
-            position += resampled.samples
-        if position >= into.shape[1]:
-            return
+        return Picture(container, stream, self.source, limit)

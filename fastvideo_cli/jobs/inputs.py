@@ -55,7 +55,8 @@ class InputFiles:
         fps = overrides.get("fps", family.defaults["fps"])
         for setting in ("image_path", "last_image_path", "extend", "video_path", "control_video_path", "mask_path"):
             if source := overrides.get(setting):
-                self._open(setting, source, overrides.get("video_start", 0), fps)
+                guides_continuation = "extend" in overrides and setting != "extend"
+                self._open(setting, source, 0 if guides_continuation else overrides.get("video_start", 0), fps)
         self._references = tuple(self._open_references(overrides.get("reference_image_path", ())))
 
     @property
@@ -73,7 +74,7 @@ class InputFiles:
             shortest = min(guiding, key=lambda name: guiding[name].frames)
             settings = _within(guiding[shortest].frames, self._sources[shortest], settings, family)
         for name, survey in guiding.items():
-            _warn_if_cut(survey, self._sources[name], settings)
+            _warn_if_cut(survey, self._clips[name], settings)
 
         soundtrack = next((name for name, survey in guiding.items() if survey.has_sound and name != "mask"), None)
         extended = surveys.get("extend", Survey(frames=0))
@@ -95,8 +96,12 @@ class InputFiles:
         first_frame = next(clip.frames(fps, first=0, count=1), None)
         if first_frame is None:
             raise InputError(f"{source} ends before --video-start {start:g}." if start else f"{source} has no frames.")
-        self._clips[name] = clip
         self._sizes[name] = first_frame.size
+        if name == "mask" and isinstance(clip, VideoFile) and clip.has_one_frame():  # such as a GIF
+            self._stills[name] = first_frame
+            self.fingerprints[name] = clip.fingerprint(fps, count=1)
+        else:
+            self._clips[name] = clip
 
     def _open_references(self, sources: tuple[str, ...]) -> Iterator[Image]:
         digests = []
@@ -122,7 +127,7 @@ class InputFiles:
         most = MAX_EXTENDED_SECONDS * fps if name == "extend" else settings.made_frames
         self.fingerprints[name] = clip.fingerprint(fps, most)
         # One more than can be used shows whether the clip goes on.
-        survey = _cached_survey((self.fingerprints[name], settings.video_start, fps, most), clip.survey, fps, most + 1)
+        survey = _cached_survey((self.fingerprints[name], clip.start, fps, most), clip.survey, fps, most + 1)
         if name == "extend" and survey.frames > most:
             raise InputError(
                 f"{clip.source} is longer than the limit of {MAX_EXTENDED_SECONDS} seconds for --extend. "
@@ -130,6 +135,8 @@ class InputFiles:
             )
         if survey.own_rate and abs(survey.own_rate / fps - 1) > NOTICEABLE_RATE_CHANGE:
             warn(f"{clip.source} is resampled from {survey.own_rate:.4g} frames a second to {fps}, which --fps sets.")
+        if survey.is_damaged:
+            warn(f"{clip.source} is damaged in places. The frame before each stays on for longer.")
         if survey.is_hdr:
             warn(f"{clip.source} is HDR, and is read without tone mapping, so its colours will look pale.")
         return survey
@@ -184,11 +191,11 @@ def _within(available: int, source: str, settings: Settings, family: Family) -> 
     return settings.model_copy(update={"num_frames": frames})
 
 
-def _warn_if_cut(survey: Survey, source: str, settings: Settings) -> None:
-    start = settings.video_start or 0
+def _warn_if_cut(survey: Survey, clip: Clip, settings: Settings) -> None:
     if survey.frames > settings.made_frames:
-        end = start + settings.made_frames / settings.fps
-        warn(f"{source} is cut: only {start:g} to {end:.2f} s of it are used. --video-start picks another part.")
+        end = clip.start + settings.made_frames / settings.fps
+        other_part = "" if settings.extend else " --video-start picks another part."
+        warn(f"{clip.source} is cut: only {clip.start:g} to {end:.2f} s of it are used.{other_part}")
 
 
 def _warn_if_cropped(size: tuple[int, int], source: str, settings: Settings) -> None:

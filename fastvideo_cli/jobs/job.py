@@ -19,7 +19,7 @@ from fastvideo_cli.jobs.parts import Parts, Segments, prompts_by_part
 from fastvideo_cli.jobs.resolve import resolve, size_at_equal_area
 from fastvideo_cli.messages import InputError, flag, times, warn
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.outputs.formats import FORMATS, format_of
+from fastvideo_cli.outputs.formats import FORMATS, check_rate, format_of
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
@@ -141,7 +141,7 @@ def prepare(
     _warn_of_unused_guidance(settings, overrides)
     _warn_of_low_first_timestep(settings)
     _warn_if_dense_after_all(job, family)
-    _warn_of_format_limits(job, family)
+    _check_format_limits(job, family)
     return job
 
 
@@ -208,8 +208,9 @@ def _warn_if_dense_after_all(job: Job, family: Family) -> None:
         warn(f"--density keeps all {times(*tiles)} tiles, so attention is dense. Try a smaller --tile.")
 
 
-def _warn_of_format_limits(job: Job, family: Family) -> None:
+def _check_format_limits(job: Job, family: Family) -> None:
     name = format_of(job.settings)
+    check_rate(name, job.settings.fps)
     if job.sample_rate(family) and not FORMATS[name].sound_codec:
         warn(f"A .{name} file holds no sound, so that is left out.")
     if job.settings.crf != Settings.model_fields["crf"].default and not FORMATS[name].quality:

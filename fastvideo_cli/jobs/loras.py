@@ -10,8 +10,9 @@ from fastvideo_cli.messages import InputError, flag, warn
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.fingerprints import file_version, fingerprint_files
+from fastvideo_cli.weights.fingerprints import file_version
 from fastvideo_cli.weights.lora import read_lora
+from fastvideo_cli.weights.lora_alpha import fingerprint_loras
 from fastvideo_cli.weights.lora_files import lora_in, with_configs
 from fastvideo_cli.weights.spec import expert_setting, locate, name_converter
 from fastvideo_cli.weights.unused import describe_unapplied
@@ -71,7 +72,7 @@ def video_loras(overrides: Overrides, loaded: Settings, family: Family, dry: boo
         located = [path for source in sources if (path := paths[source])]
         if len(located) == len(sources):
             versions = tuple((path, file_version(path)) for path in with_configs(located))
-            loras.fingerprints[expert_setting("lora", expert)] = _fingerprint(versions)
+            loras.fingerprints[expert_setting("lora", expert)] = _fingerprint(tuple(located), versions)
     return loras
 
 
@@ -111,5 +112,5 @@ def _unused_keys(path: Path, _version: object, family: Family, expert: str) -> l
 
 
 @lru_cache(maxsize=64)
-def _fingerprint(versions: FileVersions) -> str:
-    return fingerprint_files(path for path, _ in versions)
+def _fingerprint(loras: tuple[Path, ...], _versions: FileVersions) -> str:
+    return fingerprint_loras(loras)

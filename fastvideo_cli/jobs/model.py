@@ -23,17 +23,19 @@ from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.parallel.mesh import Group
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides, as_preset, merge
 from fastvideo_cli.settings.schema import LOAD, Settings, settings_with
+from fastvideo_cli.settings.values import STANDARD_STREAM
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
 from fastvideo_cli.weights.fingerprints import files_in, fingerprint_files, fingerprint_model, model_files
 from fastvideo_cli.weights.gates import has_gates
+from fastvideo_cli.weights.lora_alpha import fingerprint_loras
+from fastvideo_cli.weights.lora_files import with_configs
 from fastvideo_cli.weights.quantized import check_linear_precision
 from fastvideo_cli.weights.spec import (
     FILE_SETTINGS,
     REPLACING_SETTINGS,
     Files,
     file_sources,
-    files_read,
     locate,
     read_weight_spec,
 )
@@ -104,14 +106,18 @@ class Model:
         if self.checkpoint.folder:
             fingerprints["model"] = fingerprint_model(self.checkpoint)
         for setting, paths in self.files.items():
-            fingerprints[setting.replace("_path", "")] = fingerprint_files(files_read(setting, paths))
+            fingerprint = fingerprint_loras if setting in LORA_SETTINGS else fingerprint_files
+            fingerprints[setting.replace("_path", "")] = fingerprint(paths)
         return fingerprints
 
     @cached_property
     def input_files(self) -> list[Path]:
         """Those that all videos share."""
-        named = [path for setting, paths in self.files.items() for path in files_in(files_read(setting, paths))]
-        return [*model_files(self.checkpoint), *named, *map(Path, self.overrides.get("config_files", ()))]
+        named = files_in(with_configs(path for paths in self.files.values() for path in paths))
+        batch = self.overrides.get("jobs") or self.overrides.get("prompt_txt")
+        batch_files = ["/dev/stdin" if batch == STANDARD_STREAM else batch] if batch else []
+        texts = map(Path, [*self.overrides.get("config_files", ()), *batch_files])
+        return [*model_files(self.checkpoint), *named, *texts]
 
     def fetch(self) -> None:
         if self.checkpoint.revision:

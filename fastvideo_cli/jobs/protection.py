@@ -13,12 +13,12 @@ from fastvideo_cli.outputs.target import named_files
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.spec import file_sources
 
-READ_SETTINGS = (*INPUT_SETTINGS, "mask_strategy_file_path", "prompt_txt", "jobs", "lora_path", "lora_path_2")
+READ_SETTINGS = (*INPUT_SETTINGS, "mask_strategy_file_path", "lora_path", "lora_path_2")
 FileId = tuple[int, int]  # the device and the inode, which no link or spelling changes
 
 
 def read_by(settings: Settings) -> Iterator[Path]:
-    """What one video reads, beside the model and the configs. URLs and stand-ins are no files."""
+    """What one video reads, beside the model, the configs and the batch. URLs and stand-ins are no files."""
     for name in READ_SETTINGS:
         for source in filter(os.path.isabs, file_sources(settings, name)):
             yield Path(source)

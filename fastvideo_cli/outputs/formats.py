@@ -27,6 +27,7 @@ class Format(NamedTuple):
     container_options: Options = NO_OPTIONS
     quality: Callable[[int], Options] | None = None  # from --crf
     sound_codec: str | None = None
+    max_fps: int | None = None
 
 
 def _constant_rate_factor(crf: int) -> Options:
@@ -49,7 +50,7 @@ FORMATS = {
         "libopus",
     ),
     "mov": Format("video/quicktime", "prores_ks", "yuv422p10le", {"profile": "hq"}, sound_codec="pcm_s16le"),
-    "gif": Format("image/gif", "gif", "pal8"),
+    "gif": Format("image/gif", "gif", "pal8", max_fps=50),  # browsers slow down a frame of under 2/100 s
     "webp": Format("image/webp", "libwebp_anim", "bgra", container_options={"loop": "0"}, quality=_percent_quality),
 }
 
@@ -66,3 +67,9 @@ def format_of(settings: Settings) -> str:
     if implied and asked not in (None, implied):
         raise InputError(f"--output-path {path} is {implied}, but --output-format is {asked}. Drop one of them.")
     return implied or asked or "mp4"
+
+
+def check_rate(name: str, fps: int) -> None:
+    most = FORMATS[name].max_fps
+    if most and fps > most:
+        raise InputError(f"--fps is {fps}, but a .{name} file plays at up to {most}. Lower it, or take another format.")

@@ -13,7 +13,8 @@ from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.settings.schema import Settings
 
 # Each frame is written out as a fragment once the next one comes. An index of them all would grow with the video.
-FRAGMENTS = {"movflags": "frag_every_frame+empty_moov+default_base_moof+skip_trailer", "flush_packets": "1"}
+# `frag_every_frame` would do the same, but puts the picture a frame behind any sound.
+FRAGMENTS = {"movflags": "empty_moov+default_base_moof+skip_trailer", "frag_duration": "1", "flush_packets": "1"}
 NO_LOOKAHEAD = {"tune": "zerolatency"}  # by default, x264 holds 40 frames back
 MP4 = FORMATS["mp4"]
 FRAGMENTED = MP4._replace(codec_options={**MP4.codec_options, **NO_LOOKAHEAD}, container_options=FRAGMENTS)

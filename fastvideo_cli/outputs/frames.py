@@ -6,7 +6,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from fastvideo_cli.outputs.files import atomic, writing
+from fastvideo_cli.outputs.files import WriteError, atomic, writing
 
 DIGITS = 6
 FIRST = f"{0:0{DIGITS}}.png"  # it is written last, so it shows that the folder is complete
@@ -26,7 +26,7 @@ def key_of(frame: Path) -> str | None:
 
 
 class FrameSaver:
-    """The first frames replace any that the folder has."""
+    """The first frames replace any that the folder has. A failure waits for `finish`, so that it costs no video."""
 
     def __init__(self, folder: Path, key: str) -> None:
         self.folder = folder
@@ -34,8 +34,23 @@ class FrameSaver:
         self._info.add_text(KEY_FIELD, key)
         self._first: Tensor | None = None
         self._count = 0
+        self._failure: WriteError | None = None
 
     def write(self, frames: Tensor) -> None:
+        if self._failure:
+            return
+        try:
+            self._write(frames)
+        except WriteError as error:
+            self._failure = error
+
+    def finish(self) -> None:
+        if self._failure:
+            raise self._failure
+        assert self._first is not None
+        self._save(self._first, FIRST)
+
+    def _write(self, frames: Tensor) -> None:
         for pixels in frames:
             if self._first is None:
                 self._first = pixels.clone()
@@ -45,10 +60,6 @@ class FrameSaver:
             else:
                 self._save(pixels, f"{self._count:0{DIGITS}}.png")
             self._count += 1
-
-    def finish(self) -> None:
-        assert self._first is not None
-        self._save(self._first, FIRST)
 
     def _save(self, pixels: Tensor, name: str) -> None:
         with atomic(self.folder / name) as partial:

@@ -13,6 +13,10 @@ class Sound(NamedTuple):
     def silence(cls, rate: int) -> "Sound":
         return cls(np.zeros((2, 0), np.float32), rate)
 
+    @property
+    def seconds(self) -> float:
+        return self.samples.shape[1] / self.rate
+
     def of_frames(self, first: int, count: int, fps: int) -> "Sound":
         """What is heard while those frames show. Past its end, that is silence."""
         start, stop = (round(frame * self.rate / fps) for frame in (first, first + count))

@@ -1,6 +1,6 @@
 """Frames and sound to a file that players show with the right colours, and back."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from fractions import Fraction
 from pathlib import Path
@@ -12,6 +12,7 @@ from PIL import Image, ImageSequence
 from torch import Tensor
 
 from fastvideo_cli.outputs.formats import FORMATS, Format, suffix_format
+from fastvideo_cli.outputs.record import read_record
 from fastvideo_cli.outputs.sound import Sound
 
 BT709 = 1  # its number among primaries, transfer curves and matrices alike
@@ -113,11 +114,24 @@ def write_mp4(path: Path, frames: Tensor, fps: int, crf: int, sound: Sound | Non
         writer.finish()
 
 
+def _webp_frames(path: Path) -> Iterator[np.ndarray]:
+    """The encoder has merged equal frames into longer ones. The record says how many there were."""
+    record = read_record(path)
+    milliseconds = written = 0
+    with Image.open(path) as animation:
+        for frame in ImageSequence.Iterator(animation):
+            pixels = np.array(frame.convert("RGB"))
+            milliseconds += frame.info.get("duration", 0)
+            is_last = frame.tell() == getattr(animation, "n_frames", 1) - 1
+            until = record["frames"] if is_last else round(milliseconds * record["settings"]["fps"] / 1000)
+            yield from [pixels] * (until - written)
+            written = until
+
+
 def read_frames(path: Path) -> Generator[np.ndarray, None, None]:
     """Of a video of ours. Each is `[H, W, 3]` uint8."""
     if suffix_format(path) == "webp":  # which FFmpeg writes, but does not read
-        with Image.open(path) as animation:
-            yield from (np.array(frame.convert("RGB")) for frame in ImageSequence.Iterator(animation))
+        yield from _webp_frames(path)
         return
     with av.open(str(path)) as container:
         for frame in container.decode(video=0):

@@ -13,6 +13,7 @@ from fastvideo_cli.settings.documents import Entry
 from fastvideo_cli.settings.hints import nearest
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.reading import read_overrides, read_value
+from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.values import frames_of_seconds
 
 SETTING_FIELDS = (
@@ -72,7 +73,7 @@ LIST_FIELDS = ("lora", "lora_scale", "prompt_at", "timesteps", "window", "refere
 Value = str | bytes  # text, or an uploaded file
 
 
-def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], default_fps: int) -> Order:
+def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], defaults: Settings) -> Order:
     """A list comes as a repeated field, perhaps with `[]` after its name."""
     texts: dict[str, list[str]] = defaultdict(list)
     uploads: dict[str, list[bytes]] = defaultdict(list)
@@ -100,8 +101,8 @@ def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], d
         entries.append(Entry("size", single["size"], place="size"))
     if "seconds" in single:
         seconds = _read("seconds", single["seconds"], "seconds")
-        fps = _read("fps", single.get("fps", default_fps), "fps")
-        segments = _read("segments", single.get("segments", 1), "segments")
+        fps = _read("fps", single.get("fps", defaults.fps), "fps")
+        segments = _read("segments", single.get("segments", defaults.segments), "segments")
         entries.append(Entry("num_frames", frames_of_seconds(seconds, fps, segments), "num_frames (from seconds)"))
     return Order(_read_settings(entries), _read_loras(texts["lora"], texts["lora_scale"]), dict(uploads))
 

@@ -43,7 +43,7 @@ async def create(request: Request, runner: Server, idempotency_key: IdempotencyK
         return _reply(runner, earlier.id)
     catalogue = runner.catalogue
     names = catalogue.model_name, catalogue.model.checkpoint.source
-    order = read_order(fields, names, catalogue.model.settings.fps)
+    order = read_order(fields, names, catalogue.model.settings)
     return _reply(runner, await run_in_threadpool(_enqueue, runner, order, idempotency_key))
 
 

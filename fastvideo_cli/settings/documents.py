@@ -18,7 +18,7 @@ MAX_DEPTH = 16
 MAX_VALUES = 10_000  # after YAML's aliases are expanded
 OTHER_CONFIG_FORMATS = {".toml": "TOML", ".ini": "an INI file", ".jsonl": "JSON Lines, which --jobs takes"}
 # What a web page or a keyboard puts where YAML needs a colon and a plain space.
-NOT_YAMLS_COLON = re.compile(r"(?m)^[^\S\n]*[\w.-]+(?::(?P<space>[^\S \t\r\n])|(?P<colon>\uff1a)|:[^\s/])")
+NOT_YAMLS_COLON = re.compile(r"(?m)^[^\S\n]*[A-Za-z][\w.-]*(?::(?P<space>[^\S \t\r\n])|(?P<colon>\uff1a)|:[^\s/])")
 
 
 class Entry(NamedTuple):
@@ -118,13 +118,15 @@ def _check_limits(depth: int, values: int, source: object) -> None:
         raise InputError(f"{source} has over {MAX_VALUES:,} values, the limit for a config.")
 
 
-def _check_colons(text: str, source: object) -> None:
+def _colon_hint(text: str) -> str | None:
     """For YAML that has failed. Its parser blames a later line, or takes the whole file for one text."""
-    if match := NOT_YAMLS_COLON.search(text):
-        line = text.count("\n", 0, match.start()) + 1
-        odd = match["space"] or match["colon"]
-        found = f", but has {_name_of(odd)}" if odd else ""
-        raise InputError(f"{source}, line {line}: a key needs a plain colon and a plain space after it{found}.")
+    match = NOT_YAMLS_COLON.search(text)
+    if match is None:
+        return None
+    line = text.count("\n", 0, match.start()) + 1
+    odd = match["space"] or match["colon"]
+    found = f", but has {_name_of(odd)}" if odd else ""
+    return f"Look at line {line}: a key needs a plain colon and a plain space after it{found}."
 
 
 def _check_yaml_size(text: str, source: object) -> None:
@@ -145,12 +147,10 @@ def _compose_yaml(text: str, source: object) -> yaml.Node | None:
     except InputError:
         raise
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        _check_colons(text, source)
         reason = str(error).replace('in "<unicode string>",', "at")
         one_line = " ".join(reason.split())
-        raise InputError(
-            f"{source} is not valid YAML: {one_line}\nText with a colon or a leading symbol needs quotes."
-        ) from None
+        hint = _colon_hint(text) or "Text with a colon or a leading symbol needs quotes."
+        raise InputError(f"{source} is not valid YAML: {one_line}\n{hint}") from None
 
 
 def yaml_tree(text: str, source: object) -> Any:
@@ -189,6 +189,5 @@ def read_tree(path: Path) -> Pairs:
     parse = json_tree if path.suffix.lower() == ".json" else yaml_tree
     tree = parse(text, path)
     if not isinstance(tree, Pairs):
-        _check_colons(text, path)
-        raise InputError(f"{path} must hold settings by name, like `height: 480`.")
+        raise InputError(f"{path} must hold settings by name, like `height: 480`. {_colon_hint(text) or ''}".strip())
     return tree

@@ -62,7 +62,7 @@ NOT_NEEDED = {
 }
 # Keys that are accepted where they ask for what we do anyway: that value, and what to do for another.
 FIXED = {
-    "save_video": (True, "only Python's generate and submit can do without a file, by save_video=False"),
+    "save_video": (True, "only Python's generate, submit and stream can do without a file"),
     "enable_teacache": (False, "the step cache here is --cache-threshold"),
     "revision": (None, "the latest is used. Download another, and give its folder as --model-path"),
     "sigmas": (None, "the noise levels here are --timesteps, which are 1000 times those"),

@@ -43,7 +43,8 @@ def _read_entry(entry: Entry) -> Overrides:
     value = read_value(name, entry.value, entry.place)
     if name != "size":
         return {name: value}
-    return {side: read_value(side, pixels, entry.place) for side, pixels in zip(("width", "height"), value or ())}
+    sides = zip(("width", "height"), value or (None, None))
+    return {side: read_value(side, pixels, entry.place) for side, pixels in sides}
 
 
 def read_overrides(entries: Iterable[Entry]) -> Overrides:

@@ -90,7 +90,8 @@ def _read_lines(path: str, setting: str) -> dict[int, str]:
     if "\0" in text:
         raise InputError(f"{path} is not a text file.")
     _refuse_other_format(path, _format_of_text(text.lstrip()), setting)
-    if setting == "prompt_txt" and JSON_LINE.match(text.lstrip()):
+    is_json = JSON_LINE.match(text.lstrip()) or path.lower().endswith((".jsonl", ".ndjson"))
+    if setting == "prompt_txt" and is_json:
         _refuse_other_format(path, "JSON Lines, which --jobs takes", setting)
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} lines.")
@@ -118,7 +119,7 @@ def read_rows(overrides: Overrides) -> list[Row]:
     path = overrides.get(setting)
     if not path:
         return [Row("", {})]
-    lines = _read_lines(path, setting)
+    lines = _read_lines(str(path), setting)
     if not lines:
         raise InputError(f"{path} has no rows.")
     comments = [number for number, line in lines.items() if line.startswith("#")]

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from string import Formatter
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -17,7 +17,6 @@ from fastvideo_cli.settings.documents import Pairs
 
 STANDARD_STREAM = "-"  # in place of a path: standard input or output
 FormatName = Literal["mp4", "webm", "mov", "gif", "webp"]
-OUTPUT_FORMATS: tuple[str, ...] = get_args(FormatName)
 
 
 def _not_a_bool(value: object) -> object:

@@ -2,18 +2,17 @@
 
 import shutil
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from cachetools.func import ttl_cache
-from huggingface_hub import hf_hub_download, model_info, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.file_download import DryRunFileInfo
 
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, components_of, literal, read_json
 from fastvideo_cli.models.component import Component
-from fastvideo_cli.weights.lora_files import PEFT_CONFIG, PEFT_WEIGHTS
+from fastvideo_cli.weights.lora_files import CONFIG_NAMES, WEIGHT_NAMES
 from fastvideo_cli.weights.stored import find_weights
 
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
@@ -93,7 +92,20 @@ def fetch_file(repository: str, name: str, revision: str | None) -> Path:
     """A LoRA or a transformer's single file. Cached, since each row of a batch may name the same one."""
     file = hf_hub_download(repository, name, revision=revision, dry_run=True)
     _announce_and_check_space(f"{repository}/{name}", [file])
-    if PurePosixPath(name).name == PEFT_WEIGHTS:
-        with suppress(EntryNotFoundError):
-            hf_hub_download(repository, str(PurePosixPath(name).with_name(PEFT_CONFIG)), revision=revision)
+    if PurePosixPath(name).name in WEIGHT_NAMES:
+        _fetch_lora_config(repository, PurePosixPath(name), revision)
     return Path(hf_hub_download(repository, name, revision=revision))
+
+
+def _fetch_lora_config(repository: str, lora: PurePosixPath, revision: str | None) -> None:
+    """It states the LoRA's strength."""
+    for name in CONFIG_NAMES:
+        try:
+            hf_hub_download(repository, str(lora.with_name(name)), revision=revision)
+            return
+        except RemoteEntryNotFoundError:
+            continue
+        except LocalEntryNotFoundError:
+            if try_to_load_from_cache(repository, str(lora.with_name(name)), revision=revision) is None:
+                notice(f"The Hub cannot be asked for the {name} of {repository}/{lora}, so its strength may be wrong.")
+                return

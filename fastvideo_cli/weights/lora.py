@@ -14,7 +14,7 @@ from torch import Tensor
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.weights.files import check_tensor_file
 from fastvideo_cli.weights.lora_alpha import Alphas, read_alphas
-from fastvideo_cli.weights.names import WRAPPER_PREFIX, NameConverter, names_of_expert
+from fastvideo_cli.weights.names import NameConverter, names_of_expert
 
 # What a tensor is to its module, by how its key ends. `weight` and `bias` are full deltas, not low-rank ones.
 ROLES = {
@@ -112,7 +112,7 @@ def _module_deltas(
     scale = 1.0
     if up is not None and down is not None and down.ndim > 1 and len(down) > 0:
         rank = len(down)
-        scale = alphas.scale(WRAPPER_PREFIX.sub("", module), rank)
+        scale = alphas.scale(module, rank)
         if "alpha" in by_role:
             scale = by_role["alpha"].item() / rank
         factor_keys = [keys[role] for role in ("up", "down", "alpha") if role in keys]

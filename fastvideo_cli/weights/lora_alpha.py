@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import isfinite, sqrt
 from pathlib import Path
@@ -12,7 +12,9 @@ from safetensors import safe_open
 
 from fastvideo_cli.messages import InputError, warn
 from fastvideo_cli.models.checkpoint import read_json
-from fastvideo_cli.weights.lora_files import config_beside
+from fastvideo_cli.weights.files import check_tensor_file
+from fastvideo_cli.weights.fingerprints import digest, fingerprint_files
+from fastvideo_cli.weights.lora_files import config_beside, with_configs
 from fastvideo_cli.weights.names import WRAPPER_PREFIX, names_of_expert
 
 # Entries of a file's metadata.
@@ -28,7 +30,8 @@ class Alphas:
     is_rank_stabilised: bool  # rsLoRA
 
     def scale(self, module: str, rank: int) -> float:
-        matching = (alpha for pattern, alpha in self.by_module.items() if pattern.fullmatch(module))
+        spellings = module, WRAPPER_PREFIX.sub("", module)
+        matching = (alpha for pattern, alpha in self.by_module.items() if any(map(pattern.fullmatch, spellings)))
         alpha = next(matching, self.default)
         if alpha is None:
             return 1.0
@@ -46,11 +49,26 @@ def read_alphas(path: Path, expert: str, has_kohya_keys: bool) -> Alphas:
         raise InputError(
             f"The LoRA {path} has damaged metadata or a damaged config, so its strength is unknown: {error}."
         ) from None
-    if from_metadata.default is None:
+    if from_metadata.default is None and not from_metadata.by_module:
         return from_config
     if from_config.default not in (None, from_metadata.default):
-        warn(f"Using alpha {from_metadata.default:g} from {path}, not {from_config.default:g} from {config_file}.")
+        warn(f"{path} and {config_file} state different alphas. Using that of the first, {from_metadata.default}.")
     return from_metadata
+
+
+def fingerprint_loras(loras: Collection[Path]) -> str:
+    """It differs from the first release's wherever the strength may, so that no video or journal of that is reused."""
+    fingerprint = fingerprint_files(with_configs(loras))
+    return digest(fingerprint.encode()) if any(map(_has_alpha_that_was_not_read, loras)) else fingerprint
+
+
+def _has_alpha_that_was_not_read(path: Path) -> bool:
+    check_tensor_file(path)
+    file = safe_open(path, "pt")
+    key_ends = {key.rpartition(".")[2] for key in file.keys()}  # noqa: SIM118
+    entries = {WRAPPER_PREFIX.sub("", entry) for entry in file.metadata() or ()}
+    in_metadata = not entries.isdisjoint(("lora_config", *ALPHA_ENTRIES, KOHYA_ALPHA_ENTRY))
+    return "lora_alpha" in key_ends or (in_metadata and "alpha" not in key_ends)
 
 
 def _config_in_metadata(path: Path, expert: str, has_kohya_keys: bool) -> dict[str, Any]:

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from fastvideo_cli.messages import InputError
 
-PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-WEIGHT_NAMES = (PEFT_WEIGHTS, "pytorch_lora_weights.safetensors")  # the second is diffusers'
-CONFIG_NAMES = (PEFT_CONFIG, "lora_config.json")  # the second is FastVideo's
+WEIGHT_NAMES = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")  # peft's and diffusers'
+CONFIG_NAMES = ("adapter_config.json", "lora_config.json")  # peft's and FastVideo's
 
 
 def _candidates(folder: Path) -> list[Path]:

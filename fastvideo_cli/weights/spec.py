@@ -18,7 +18,7 @@ from fastvideo_cli.weights.files import Weights, folder_weights
 from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
 from fastvideo_cli.weights.hub import fetch_file
 from fastvideo_cli.weights.lora import LoraDelta, read_lora
-from fastvideo_cli.weights.lora_files import lora_in, with_configs
+from fastvideo_cli.weights.lora_files import lora_in
 from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import FP8, QuantizedWeight
 from fastvideo_cli.weights.single_file import file_weights
@@ -80,10 +80,6 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
         return fetch_file(on_hub["repository"], on_hub["file"], on_hub["revision"])
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         raise hub_error(source, error) from None
-
-
-def files_read(setting: str, located: list[Path]) -> list[Path]:
-    return with_configs(located) if setting.startswith("lora") else located
 
 
 def expert_setting(setting: str, expert: str) -> str:

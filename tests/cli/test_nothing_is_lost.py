@@ -42,6 +42,7 @@ def files():
         {"video_path": "frames", "save_frames": "frames"},
         {"model_path": "copy", "save_latents": "copy/vae/diffusion_pytorch_model.safetensors"},
         {"jobs": "rows.jsonl"},
+        {"prompt": [], "prompt_txt": "p.txt", "trace": "p.txt"},
     ],
 )
 def test_no_output_replaces_an_input(generate, model, settings):
@@ -50,6 +51,7 @@ def test_no_output_replaces_an_input(generate, model, settings):
     Path("link").symlink_to(".")
     Path("shot.json").write_text('{"seed": 3}')
     Path("rows.jsonl").write_text('{"video_path": "first.mp4"}\n{"output_path": "first.mp4"}')
+    Path("p.txt").write_text("a fox")
     before = files()
     assert "is an input" in generate(**settings, overwrite=True, status=2).stderr
     assert files() == before

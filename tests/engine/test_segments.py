@@ -76,3 +76,14 @@ def test_an_interrupted_run_keeps_its_finished_segments(model, name, ranks):
         video = generator.generate(output_path="x.mov", save_latents="x.st")
     assert video.record["resumed_steps"] == 5 and video.record["latents"] == expected.record["latents"]
     assert Path("x.mov").read_bytes() == Path("whole.mov").read_bytes() and not list(Path().glob(".*.journal"))
+
+
+def test_with_extend_the_start_is_that_videos_alone_and_a_one_frame_mask_is_a_still(model):
+    generator = VideoGenerator.from_pretrained(model("vace"), **PART)
+    source, control = random_frames(20, 32, 64), write_video("control.mkv", random_frames(5, 32, 64, seed=1))
+    for name in ("mask.gif", "mask.png"):
+        Image.linear_gradient("L").resize((64, 32)).point(lambda x: 255 * (x > 99)).save(name)
+    inputs = {"extend": write_video("in.mkv", source), "control_video_path": control, "mask_path": "mask.gif"}
+    each = lambda _: {"control_video_path": control, "mask_path": "mask.png"}  # noqa: E731
+    expected = one_by_one(generator, source[16:], [PART["prompt"]], each)
+    assert np.array_equal(generator.generate(**inputs, video_start=1).frames, expected)

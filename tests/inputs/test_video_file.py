@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastvideo_cli.inputs import video_file
+from fastvideo_cli.inputs import picture, video_file
 from fastvideo_cli.inputs.clips import FrameFolder
 from fastvideo_cli.inputs.video_file import VideoFile
 from fastvideo_cli.messages import InputError
@@ -60,12 +60,81 @@ def test_a_variable_rate_that_starts_late():
     assert numbers(read("a.mkv", fps=10, start=0.4))[:3] == [2, 3, 4]
 
 
-@pytest.mark.parametrize("degrees", [90, -90, 180])
-def test_a_phones_rotation_is_applied(degrees):
+@pytest.mark.parametrize("degrees", [0, 90, -90, 180])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_phones_rotation_is_applied(degrees, mirrored):
     frame = np.zeros((1, 32, 64, 3), np.uint8)
     frame[:, :16, :16] = 255
-    write_video("a.mov", frame, **H264, change=lambda stream: stream.set_display_rotation(degrees))
-    assert np.abs(np.asarray(read("a.mov")[0], int) - np.rot90(frame[0], degrees // 90)).mean() < 3
+    write_video("a.mov", frame, **H264, change=lambda stream: stream.set_display_rotation(degrees, hflip=mirrored))
+    turned = np.rot90(frame[0], degrees // 90)
+    assert np.abs(np.asarray(read("a.mov")[0], int) - (turned[:, ::-1] if mirrored else turned)).mean() < 3
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.avi", "libx264", {"x264-params": "b-adapt=0"}),
+        ("a.avi", "mpeg4", {"bf": "2", "qmax": "2"}),
+        ("a.mp4", "mpeg4", {"bf": "2", "qmax": "2"}),
+        ("a.mp4", "libx264", {"x264-params": "open-gop=1:keyint=12:b-adapt=0:scenecut=0"}),
+    ],
+)
+def test_frames_that_are_stored_out_of_order(name, codec, options):
+    write_video(name, numbered_frames(40), codec=codec, pixels="yuv420p", change=lambda s: s.options.update(options))
+    for first in range(30):
+        assert numbers(read(name, first=first, count=6)) == list(range(first, first + 6))
+
+
+def test_webms_transparency_lies_on_white():
+    with av.open("a.webm", "w") as container:
+        stream = container.add_stream("libvpx-vp9", rate=16, width=16, height=16, pix_fmt="yuva420p")
+        frame = av.VideoFrame.from_ndarray(np.zeros((16, 16, 4), np.uint8), format="rgba")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert np.asarray(read("a.webm")[0]).min() > 250
+
+
+def test_a_damaged_packet_costs_only_its_frame():
+    write_video("a.mov", numbered_frames(8), codec="png", pixels="rgb24")
+    before, *frames = Path("a.mov").read_bytes().split(b"\x89PNG")
+    Path("a.mov").write_bytes(b"\x89PNG".join([before, *frames[:3]]) + b"lost" + b"\x89PNG".join(frames[3:]))
+    assert numbers(read("a.mov")) == [0, 1, 2, 2, 4, 5, 6, 7] and VideoFile("a.mov", 0).survey(16, 9).is_damaged
+
+
+def test_a_download_that_broke_off_gives_what_it_has():
+    write_video(
+        "a.mp4",
+        numbered_frames(32),
+        **H264,
+        sound=rising_tone(2),
+        change=lambda s: s.container.container_options.update(movflags="+faststart"),
+    )
+    data = Path("a.mp4").read_bytes()
+    for length in range(len(data) // 2, len(data), len(data) // 40):
+        clip = VideoFile("cut", 0, data[:length])
+        assert clip.survey(16, 40).frames > 4 and pitch(clip.sound(0, 2, 8000)[:, :4000], 8000) == 400
+
+
+def write_sound(path, parts):
+    """Each part is a start and a layout, for a second of one tone."""
+    with av.open(path, "w") as container:
+        video = container.add_stream("ffv1", rate=1, width=16, height=16)
+        audio = container.add_stream("ac3", rate=48_000, layout=parts[0][1])
+        container.mux([*video.encode(av.VideoFrame(16, 16, "yuv420p")), *video.encode()])
+        for start, layout in parts:
+            encoder = av.CodecContext.create("ac3", "w")
+            encoder.sample_rate, encoder.layout, encoder.format = 48_000, layout, "fltp"
+            tone = 0.3 * np.sin(np.arange(48_000, dtype=np.float32) / 10)
+            frame = av.AudioFrame.from_ndarray(np.tile(tone, (encoder.layout.nb_channels, 1)), "fltp", layout)
+            frame.sample_rate, frame.pts, frame.time_base = 48_000, round(start * 48_000), Fraction(1, 48_000)
+            for packet in [*encoder.encode(frame), *encoder.encode()]:
+                packet.stream = audio
+                container.mux(packet)
+
+
+def test_sound_keeps_its_gaps_and_its_level_and_may_change_its_channels():
+    write_sound("a.mkv", [(0, "mono"), (2, "5.1")])
+    levels = np.abs(VideoFile("a.mkv", 0).sound(0, 4, 8000)).reshape(2, 4, -1)[..., 800:-800].max(-1)
+    assert levels[:, 0] == pytest.approx(0.3, abs=0.02) and levels[:, 2].min() > 0.2 and not levels[:, 1::2].any()
 
 
 def test_odd_sizes_and_wide_pixels():
@@ -117,7 +186,7 @@ def test_a_folder_is_read_in_the_order_of_its_numbers():
 
 def test_only_the_wanted_frames_are_decoded(monkeypatch):
     write_video("a.mp4", numbered_frames(600), **H264, change=lambda s: setattr(s.codec_context, "gop_size", 16))
-    monkeypatch.setattr(video_file, "MAX_DECODED_PIXELS", 30 * video_file.LEAST_PIXELS_PER_FRAME)
+    monkeypatch.setattr(video_file, "MAX_DECODED_PIXELS", 30 * picture.LEAST_PIXELS_PER_FRAME)
     assert numbers(read("a.mp4", start=30.5, count=3)) == [8, 9, 10]
     with pytest.raises(InputError, match="limit"):
         read("a.mp4")

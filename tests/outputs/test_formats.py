@@ -1,17 +1,24 @@
 """The other kinds of file, frames as PNGs, and `fastvideo decode`."""
 
 import json
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from fastvideo_cli import VideoGenerator
+from fastvideo_cli.outputs.fragments import FragmentWriter
+from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.video import read_frames
 from tests.support.oracle import BASE
 from tests.support.variants import SMALL, VARIANTS
+from tests.support.videos import RATE, numbered_frames, numbers, rising_tone, write_video
 
 DEMO = {"config": "demo", "height": 64, "width": 96, "num_frames": 9, "num_inference_steps": 2, "fps": 16}
 
@@ -85,3 +92,24 @@ def test_older_latents_need_their_record(fastvideo, model, frames):
     assert "no safetensors" in fastvideo("decode", "x.json", status=2).stderr
     fastvideo("decode", "old.st", config="x.json", save_frames="frames")
     assert np.array_equal(pngs("frames"), frames[0])
+
+
+def test_a_webp_gives_back_the_frames_that_it_merged(model):
+    generator = VideoGenerator.from_pretrained(model("wan-ti2v"), **BASE | {"height": 32, "width": 64, "num_frames": 5})
+    settings = {"extend": write_video("in.mkv", numbered_frames(31, 32, 64)[::30], fps=2), "output_path": "x.webp"}
+    made, found = generator.generate(**settings), generator.generate(**settings)
+    assert numbers(found.frames[:-5]) == numbers(made.frames[:-5]) and found.frames.shape == made.frames.shape
+
+
+def test_a_gif_is_not_made_faster_than_it_plays(fastvideo):
+    assert "up to 50" in fastvideo("generate", **DEMO | {"fps": 60}, output_path="x.gif", status=2).stderr
+
+
+def test_a_streams_sound_delays_no_frame():
+    settings = SimpleNamespace(fps=16, crf=18)
+    with closing(FragmentWriter("x.mp4", settings)) as writer:
+        writer.write(torch.from_numpy(numbered_frames(8).copy()), Sound(rising_tone(0.5).repeat(2, 0), RATE))
+        writer.finish()
+    with av.open("x.mp4") as container:
+        times = [frame.time for frame in container.decode(video=0)]
+    assert np.diff(times) == pytest.approx(1 / 16, abs=0.025)

@@ -10,7 +10,9 @@ from safetensors.torch import save_file
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
+from fastvideo_cli.weights.fingerprints import fingerprint_files
 from fastvideo_cli.weights.lora import read_lora
+from fastvideo_cli.weights.lora_alpha import fingerprint_loras
 from fastvideo_cli.weights.spec import locate, name_converter
 from tests.support.oracle import BASE, call, error, ours, record, stock_pipeline
 from tests.support.variants import SMALL, VARIANTS
@@ -60,6 +62,7 @@ def test_pefts_folder_gives_pefts_result(model, config):
         (FACTORS, {"lora_config": '{"r": 4, "lora_alpha": 16}'}, 4),
         (FACTORS, {"transformer.lora_alpha": "8", "text_encoder.lora_alpha": "1"}, 2),
         (FACTORS, {"alpha": "2"}, 0.5),
+        (FACTORS, {"lora_adapter_metadata": '{"alpha_pattern": {"base_model.model.blocks.0.attn1.to_q": 8}}'}, 2),
         (FACTORS, {"network_alpha": "None"}, 1),
         (FACTORS, {"ss_network_alpha": "2"}, 1),  # converted, so it is in the factors already
         (KOHYA_FACTORS, {"ss_network_alpha": "2"}, 0.5),
@@ -102,6 +105,13 @@ def test_another_alpha_makes_another_video(fastvideo, model):
         video = fastvideo("generate", model_path=model(), lora_path="l", **BASE | SMALL).stdout.strip()
         latents.add(record(video)["latents"])
     assert len(latents) == 2
+
+
+@pytest.mark.parametrize("metadata", [{}, {"alpha": "2"}])
+def test_the_first_releases_videos_are_reused_only_where_the_strength_is_the_same(metadata):
+    path = Path("l.safetensors")
+    save_file(FACTORS, path, metadata)
+    assert (fingerprint_loras([path]) == fingerprint_files([path])) == (not metadata)
 
 
 COMFY_NAMES = {
