@@ -23,7 +23,7 @@ def test_what_format_1_stored_still_opens(fastvideo):
     assert read_strategy(STORED / "strategy-1.json").shape == (3, 4, 3)
     assert read_strategy(write_strategy("flat.json", random_windows())).shape == (3, 2, 3)
     assert load_profile(str(STORED / "profile-1.yaml")).cpu
-    assert Journal(STORED, "journal-1").read(0).predictions[1].tolist() == [[3.0, 4.0]]
+    assert Journal(STORED, "journal-1").read(0).tensors[1].tolist() == [[3.0, 4.0]]
 
 
 def test_the_first_releases_video_is_skipped_and_its_journal_resumes(fastvideo):

@@ -11,7 +11,7 @@ from fastvideo_cli.denoise.accelerate import accelerate
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.step_loop import StepLoop
 from fastvideo_cli.jobs.backend import pick_backend
-from fastvideo_cli.jobs.job import with_strategy
+from fastvideo_cli.jobs.prepare import with_strategy
 from fastvideo_cli.jobs.resolve import resolve_layout
 from fastvideo_cli.jobs.resolve_attention import resolve_attention
 from fastvideo_cli.messages import InputError, notice

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from fastvideo_cli.bench.meter import silence_profiler
+from fastvideo_cli.engine.trace import silence_profiler
 from fastvideo_cli.parallel import devices
 
 T = TypeVar("T")

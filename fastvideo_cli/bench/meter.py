@@ -1,6 +1,5 @@
 """Time the steps of a run, and split its last one by the profiler's operator times."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
+from fastvideo_cli.engine.trace import silence_profiler
 from fastvideo_cli.parallel import devices
 
 P = ParamSpec("P")
@@ -29,11 +29,6 @@ class StepTime(NamedTuple):
     seconds: float
     split: dict[str, float]  # attention, linear, exchange and rest
     waiting_seconds: float  # of the exchange
-
-
-def silence_profiler() -> None:
-    """By default it announces each start and stop."""
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def in_span(kind: str, function: Callable[P, T]) -> Callable[P, T]:

@@ -15,7 +15,7 @@ from fastvideo_cli.engine.chunks import ChunkDecoder
 from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.dtypes import decoder_dtype
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import kv_cache_bytes
+from fastvideo_cli.jobs.kept_keys import kv_cache_bytes
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.mesh import Mesh

@@ -19,8 +19,9 @@ from fastvideo_cli.settings.sources import merge_configs
 
 if TYPE_CHECKING:
     from fastvideo_cli.models.family import Family
-    from fastvideo_cli.planning.predict import Planner, Prediction, Recommendation
+    from fastvideo_cli.planning.predict import Planner, Prediction
     from fastvideo_cli.planning.profile import Profile
+    from fastvideo_cli.planning.recommend import Recommendation
 
 # The notice for each setting that a prediction cannot take into account.
 ASSUMPTIONS = {
@@ -62,8 +63,11 @@ def plan(
     profile = load_profile(gpu)
     planner = _load_planner(overrides, profile)
     _notice_assumptions(planner.overrides)
+
+    from fastvideo_cli.planning.recommend import recommend
+
     predictions = planner.predict_all()
-    recommended = planner.recommend(predictions)
+    recommended = recommend(planner, predictions)
     command_line = None
     if recommended:
         placeholders = _placeholder_inputs(overrides, planner.family)

@@ -1,4 +1,4 @@
-"""All the state of one video's denoising. Transformers, pipelines and the engine hold none."""
+"""All the state of one denoising loop. Transformers, pipelines and the engine hold none."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from fastvideo_cli.denoise.hooks import bind
 from fastvideo_cli.denoise.replay import Replay
 from fastvideo_cli.denoise.step_cache import StepCache
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import cross_attention_bytes
+from fastvideo_cli.jobs.kept_keys import cross_attention_bytes
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.journal import Journal
 from fastvideo_cli.parallel.mesh import Mesh

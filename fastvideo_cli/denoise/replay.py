@@ -52,7 +52,7 @@ class Replay:
             self.replaying = False
         else:
             self.replayed_steps += 1
-            self.predictions = [x.to(self.mesh.device) for x in entry.predictions]
+            self.predictions = [x.to(self.mesh.device) for x in entry.tensors]
             for layer, windows in entry.windows.items():
                 schedule.chosen[position.step, layer] = windows
         if entry is None or self.replayed_steps == position.steps:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fastvideo_cli.denoise.estimate import with_estimates
-from fastvideo_cli.jobs.resolve import shift_key
+from fastvideo_cli.jobs.resolve_sampling import shift_key
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.schema import Settings
 

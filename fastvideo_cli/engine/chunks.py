@@ -15,7 +15,7 @@ from fastvideo_cli.engine.decode import decode
 from fastvideo_cli.engine.record import LatentsHash, Made
 from fastvideo_cli.engine.run import Run
 from fastvideo_cli.jobs.causal import Chunks
-from fastvideo_cli.jobs.memory import kv_cache_bytes
+from fastvideo_cli.jobs.kept_keys import kv_cache_bytes
 from fastvideo_cli.jobs.parts import prompts_by_part
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.models.wan_chunks import ChunkStrips

@@ -32,7 +32,8 @@ from fastvideo_cli.engine.segments import make_in_segments
 from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import check_keys_fit, footprint
+from fastvideo_cli.jobs.kept_keys import check_keys_fit
+from fastvideo_cli.jobs.memory import footprint
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError, warn
 from fastvideo_cli.models.checkpoint import TEXT_ENCODERS

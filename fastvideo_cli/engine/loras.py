@@ -1,6 +1,6 @@
 """The LoRAs that videos add to a loaded model. They stay attached until a video wants others."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -9,7 +9,7 @@ from fastvideo_cli.denoise.adapters import build_adapters
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
-from fastvideo_cli.weights.lora import LoraDelta, read_lora
+from fastvideo_cli.weights.lora import Lora, all_deltas, read_lora
 from fastvideo_cli.weights.spec import expert_setting, locate, name_converter
 
 
@@ -32,20 +32,15 @@ class AttachedLoras:
 
         dtype = DTYPES[job.settings.dtype]
         for expert, transformer in self.transformers.items():
-            adapters = build_adapters(transformer, self._read(job, expert), dtype, self.device)
+            adapters = build_adapters(transformer, all_deltas(self._read(job, expert)), dtype, self.device)
             self._layers += adapters
             for layer, adapter in adapters.items():
                 layer.forward = adapter
         self._identity = identity
 
-    def _read(self, job: Job, expert: str) -> dict[str, list[LoraDelta]]:
-        deltas: dict[str, list[LoraDelta]] = defaultdict(list)
+    def _read(self, job: Job, expert: str) -> Iterator[Lora]:
         for lora in job.loras:
-            if lora.expert != expert:
-                continue
-            path = locate(lora.source, expert_setting("lora_path", expert), fetch=True)
-            assert path is not None
-            converter = name_converter(self.family, expert)
-            for name, of_tensor in read_lora(path, lora.scale, converter, expert).deltas.items():
-                deltas[name] += of_tensor
-        return deltas
+            if lora.expert == expert:
+                path = locate(lora.source, expert_setting("lora_path", expert), fetch=True)
+                assert path is not None
+                yield read_lora(path, lora.scale, name_converter(self.family, expert), expert)

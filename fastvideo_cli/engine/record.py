@@ -104,9 +104,8 @@ class LatentsHash:
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
 
-    def add(self, latents: Tensor) -> "LatentsHash":
+    def add(self, latents: Tensor) -> None:
         self._hash.update(latents.cpu().contiguous().view(torch.uint8).numpy().data)
-        return self
 
     def __str__(self) -> str:
         return self._hash.hexdigest()[:DIGEST_LENGTH]

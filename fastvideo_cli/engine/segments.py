@@ -44,7 +44,7 @@ class Segment(NamedTuple):
 
     @classmethod
     def of_entry(cls, entry: Entry, sample_rate: int | None) -> Segment:
-        frames, samples, latents, *optional = entry.predictions
+        frames, samples, latents, *optional = entry.tensors
         sound = Sound(samples.numpy(), sample_rate) if sample_rate else None
         return cls(SavedLatents(latents, *(x if x.numel() else None for x in optional)), frames, sound)
 

@@ -13,6 +13,11 @@ from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.outputs.files import atomic
 
 
+def silence_profiler() -> None:
+    """By default it announces each start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+
 @contextmanager
 def traced(job: Job, delivery: Delivery) -> Iterator[None]:
     """Of the first rank."""
@@ -20,7 +25,7 @@ def traced(job: Job, delivery: Delivery) -> Iterator[None]:
     if path is None:
         yield
         return
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    silence_profiler()
     is_first = delivery.mesh.replica.rank == 0
     profile = torch.profiler.profile()
     with profile if is_first else nullcontext():

@@ -1,5 +1,7 @@
 """Which attention kernel serves a run, and whether it can."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import cycle, islice
 from math import prod
 
@@ -23,6 +25,15 @@ from tile_attn.plan import Plan
 from tile_attn.trials import DENSE_WORK, MIXED_WINDOWS, SPARSE_WORK, Work
 
 
+@contextmanager
+def _as_input_error() -> Iterator[None]:
+    """`tile_attn` refuses with a plain `ValueError`."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
 def pick_backend(
     settings: Acceleration, family: Family, device: torch.device, dtype: torch.dtype, work: Work | None = None
 ) -> str:
@@ -35,13 +46,11 @@ def pick_backend(
     if name in WITHOUT_LSE and settings.ring_degree > 1:
         raise InputError(f"--attention-backend {name} returns no log-sum-exp, which --ring-degree needs.")
     work = work or (DENSE_WORK if settings.attention == "dense" else SPARSE_WORK)
-    try:
+    with _as_input_error():
         if settings.attention in ("topk", "vsa") and settings.tile and settings.density != 1:
             tiling = Tiling(work[0].tiling.grid, settings.tile)
             return choose_mask_backend(name, device, dtype, family.head_dim, tiling, settings.attention_precision)
         return choose_backend(name, device, dtype, family.head_dim, settings.attention_precision, work)
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def check_backend(settings: Settings, family: Family, device: torch.device) -> None:
@@ -56,12 +65,10 @@ def check_backend(settings: Settings, family: Family, device: torch.device) -> N
 
 def _paged_backend(settings: Settings, family: Family, device: torch.device) -> str:
     page_size = prod(family.grid(settings))
-    try:
+    with _as_input_error():
         return choose_paged_backend(
             settings.attention_backend, device, DTYPES[settings.dtype], family.head_dim, page_size
         )
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def backend_for(job: Job, family: Family, device: torch.device) -> str:
@@ -80,7 +87,7 @@ def backend_for(job: Job, family: Family, device: torch.device) -> str:
 def typical_work(schedule: Schedule, text: int) -> Work:
     """The kernel's launches in one sparse layer, with as many heads in each as the layout gives it."""
     settings, tiling, windows = schedule.settings, schedule.tiling, _typical_windows(schedule)
-    ring, ulysses = settings.ring_degree, settings.sp_size // settings.ring_degree
+    ring, ulysses = settings.ring_degree, settings.ulysses_size
     rounds = ulysses_rounds(ulysses, ring)
     launches = [
         heads for by_rank in assign_in_order(len(windows), ulysses, rounds).rounds for heads in by_rank if heads
@@ -109,8 +116,6 @@ def _check_windows(backend: str, schedule: Schedule, text_tokens: int) -> None:
     distinct_calls = set(_windows_of_every_call(schedule))
     distinct_windows = {window for windows in distinct_calls for window in windows}
     text_keys = (text_tokens,) if text_tokens else ()
-    try:
+    with _as_input_error():
         plan = Plan(schedule.tiling, tuple(distinct_windows), text_queries=text_tokens, text_keys=text_keys)
         check_plan(backend, plan)
-    except ValueError as error:
-        raise InputError(str(error)) from None

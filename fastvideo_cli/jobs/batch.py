@@ -9,8 +9,9 @@ from itertools import count
 from pathlib import Path
 
 from fastvideo_cli.inputs.in_memory import IMAGE_SETTINGS, Files
-from fastvideo_cli.jobs.job import Job, Wanted, draw_seed
+from fastvideo_cli.jobs.job import Job, Wanted
 from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.prepare import draw_seed
 from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
 from fastvideo_cli.messages import MAX_ERRORS, InputError, summarise_errors
 from fastvideo_cli.outputs.files import is_one_name

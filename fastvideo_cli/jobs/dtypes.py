@@ -1,6 +1,7 @@
 """The dtype of each component, from `--dtype`, `--vae-dtype` and `--text-encoder-dtype`."""
 
 import torch
+from torch import nn
 
 from fastvideo_cli.models.checkpoint import SOUND_DECODERS
 from fastvideo_cli.models.family import Family
@@ -25,3 +26,10 @@ def component_dtype(name: str, family: Family, settings: Settings) -> torch.dtyp
     if name.startswith("text_encoder") and settings.text_encoder_dtype != "auto":
         return DTYPES[settings.text_encoder_dtype]
     return DTYPES[settings.dtype]
+
+
+def cast_vae(vae: nn.Module, family: Family, settings: Settings) -> nn.Module:
+    """Give an empty VAE the dtypes that loading would."""
+    nn.Module.to(vae, component_dtype("vae", family, settings))
+    family.prepare_vae(vae, decoder_dtype(family, settings))
+    return vae

@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from fastvideo_cli.attention.stale_kv import cached_rows
-from fastvideo_cli.jobs.causal import Chunks
-from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
-from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.messages import InputError
+from fastvideo_cli.jobs.dtypes import cast_vae, component_dtype, decoder_dtype
+from fastvideo_cli.jobs.kept_keys import kv_cache_bytes, row_bytes
 from fastvideo_cli.models.checkpoint import ENCODERS
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.models.wan import Wan
@@ -31,7 +28,6 @@ USABLE = 0.85  # of free memory; the rest is left for the allocator and the libr
 ROWS_PER_TOKEN = 12
 ROWS_PER_TOKEN_WITH_TIMESTEPS = 42
 ROWS_FOR_ROUNDING = 10  # more, for the fp32 temporaries of 8-bit products that are not compiled
-KEYS_SHARE = 0.9  # of free memory: the most that stale or cached keys and values may take
 QUANTIZED_BYTES_PER_WEIGHT = 1.5  # a file with fewer is quantised
 ENCODING_BYTES_PER_PIXEL = 14_000  # Wan's VAE, in fp32
 
@@ -94,8 +90,7 @@ def _empty_vae(family: Family) -> nn.Module:
 
 
 def _vae_bytes(family: Family, settings: Settings) -> int:
-    vae = nn.Module.to(_empty_vae(family), component_dtype("vae", family, settings))
-    family.prepare_vae(vae, decoder_dtype(family, settings))
+    vae = cast_vae(_empty_vae(family), family, settings)
     return sum(weight.nbytes for weight in vae.parameters())
 
 
@@ -117,15 +112,6 @@ def _expert_bytes(name: str, family: Family, settings: Settings, files: Files) -
     return (total - in_8_bits) * DTYPES[settings.dtype].itemsize + in_8_bits
 
 
-def _row_bytes(family: Family, settings: Settings) -> int:
-    """Of one token's hidden state, keys or values."""
-    return family.heads * family.head_dim * DTYPES[settings.dtype].itemsize
-
-
-def _samples_per_step(family: Family, settings: Settings) -> int:
-    return sum(map(len, family.branches_on_rank(settings)))
-
-
 def _activation_bytes(family: Family, settings: Settings) -> int:
     batch = max(map(len, family.branches_on_rank(settings)))
     rows = ROWS_PER_TOKEN_WITH_TIMESTEPS if family.timestep_per_token else ROWS_PER_TOKEN
@@ -133,16 +119,15 @@ def _activation_bytes(family: Family, settings: Settings) -> int:
     if settings.linear_precision != "exact" and not settings.compile:
         rows += ROWS_FOR_ROUNDING
     tokens = prod(family.grid(settings))
-    return batch * tokens * rows * _row_bytes(family, settings) // settings.sp_size
+    return batch * tokens * rows * row_bytes(family, settings) // settings.sp_size
 
 
 def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
-    experts = [name for name in EXPERTS if name in family.configs]
     encoders = [name for name in family.configs if name.startswith(ENCODERS)]
     shards = settings.sp_size if settings.shard_weights else 1
     encoded_pixels = settings.height * settings.width if family.image == "required" or family.takes_control else 0
     return Footprint(
-        experts=tuple(_expert_bytes(name, family, settings, files) // shards for name in experts),
+        experts=tuple(_expert_bytes(name, family, settings, files) // shards for name in family.experts),
         encoders=sum(_encoder_bytes(name, family, settings) for name in encoders),
         vae=_vae_bytes(family, settings),
         activations=_activation_bytes(family, settings),
@@ -160,54 +145,8 @@ def _streaming_bytes(family: Family, settings: Settings) -> int:
     return kv_cache_bytes(family, settings) + decoder // settings.sp_size
 
 
-def kv_cache_bytes(family: Family, settings: Settings) -> int:
-    """Of a causal video, on the rank with the most heads. Each expert has a cache."""
-    if not settings.chunk_frames:
-        return 0
-    experts = sum(name in family.configs for name in EXPERTS)
-    tokens = Chunks.of(settings, family).ring.pages * prod(family.grid(settings))
-    rows = 2 * experts * family.layers * tokens * ceil(family.heads / settings.sp_size)
-    return rows * family.head_dim * DTYPES[settings.dtype].itemsize
-
-
-def cross_attention_bytes(family: Family, settings: Settings) -> int:
-    """Of the prompt's keys and values in all layers, on one rank."""
-    if family.cross_attention is None:
-        return 0
-    rows = _samples_per_step(family, settings) * family.layers * settings.max_sequence_length
-    return 2 * rows * _row_bytes(family, settings)
-
-
-def stale_kv_bytes(job: Job, family: Family) -> int:
-    settings = job.settings
-    if settings.kv_exchange == "fresh" or family.linear_attention:
-        return 0
-    ulysses_size = settings.sp_size // settings.ring_degree
-    rows = _samples_per_step(family, settings) * cached_rows(job.schedule(family), settings.ring_degree, ulysses_size)
-    return 2 * rows * family.head_dim * DTYPES[settings.dtype].itemsize
-
-
-def check_keys_fit(job: Job, family: Family, free_memory: int) -> None:
-    """Those that a video keeps from step to step."""
-    settings = job.settings
-    if settings.chunk_frames:
-        size = kv_cache_bytes(family, settings)
-        cause = f"--kv-window {settings.kv_window}"
-        advice = "Use a smaller window or size, or a larger --sp-size."
-    else:
-        size = stale_kv_bytes(job, family)
-        cause = f"--kv-exchange {settings.kv_exchange}"
-        advice = "Use --kv-exchange fresh, or sliding tiles with --warmup-steps covering the dense steps."
-    if size > KEYS_SHARE * free_memory:
-        raise InputError(
-            f"{cause} would keep {size / 1e9:.1f} GB of keys on a rank, and {free_memory / 1e9:.1f} GB are free. "
-            f"{advice}"
-        )
-
-
 def replicas_on_node(settings: Settings, ranks: int) -> int:
-    ranks_per_replica = settings.num_gpus // settings.dp_size
-    return ceil(ranks / ranks_per_replica)
+    return ceil(ranks / settings.ranks_per_replica)
 
 
 def host_weight_bytes(size: Footprint, settings: Settings, offload: str, ranks: int, sharers: int) -> int:

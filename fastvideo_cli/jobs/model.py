@@ -7,15 +7,16 @@ from pathlib import Path
 
 from fastvideo_cli.inputs import downloads
 from fastvideo_cli.jobs.add_ons import Hardware, apply_add_on
-from fastvideo_cli.jobs.job import Job, prepare
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.loras import LORA_SETTINGS, video_loras
 from fastvideo_cli.jobs.memory import most_replicas
+from fastvideo_cli.jobs.prepare import prepare
 from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import Checkpoint
-from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.extras import EXTRAS
 from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.record import versions
@@ -125,9 +126,9 @@ class Model:
             check_components(self.checkpoint, self.replaced)
 
     def weight_specs(self) -> dict[str, WeightSpec]:
-        experts = [name for name in EXPERTS if name in self.family.configs]
         return {
-            name: read_weight_spec(name, self.checkpoint, self.family, self.settings, self.files) for name in experts
+            name: read_weight_spec(name, self.checkpoint, self.family, self.settings, self.files)
+            for name in self.family.experts
         }
 
     def job(self, overrides: Overrides, in_memory: Mapping[str, bytes] | None = None) -> Job:

@@ -104,6 +104,7 @@ class Family(ABC):
         self.config = configs["transformer"]
         self.vae = configs["vae"]
         self.scheduler = configs["scheduler"]
+        self.experts = [name for name in EXPERTS if name in configs]
         lengths = (self.config[key] for key in self.block_lists.values())
         self.block_counts: list[int] = [length if isinstance(length, int) else len(length) for length in lengths]
         self.layers = sum(self.block_counts)

@@ -137,7 +137,7 @@ class LTXCondition(LTXVideo):
         self.defaults["max_sequence_length"] = 256
 
     def corrected_defaults(self, dtype: str) -> dict[str, str | float]:
-        return {}  # the first release refused this model
+        return {}  # its timed decoding is no change to announce
 
     def with_inputs(
         self, arguments: dict[str, Any], inputs: Pictures, pipe: LTXPipeline, settings: Settings

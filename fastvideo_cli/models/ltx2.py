@@ -126,7 +126,7 @@ class LTX2(LTXVideo):
         }
 
     def corrected_defaults(self, dtype: str) -> dict[str, str | float]:
-        return {}
+        return {}  # none of its defaults has changed
 
     def check(self, settings: Settings) -> None:
         if not settings.guided and settings.audio_guidance_scale != 1:

@@ -20,13 +20,14 @@ JOURNAL_VERSION = "1"
 
 @dataclass(frozen=True)
 class Entry:
-    predictions: list[Tensor]  # of each call of the transformer: the video's, and then any sound's
+    # A step's predictions, call by call, each the video's and then any sound's; or a segment's frames and latents.
+    tensors: list[Tensor]
     windows: dict[int, Windows]  # by layer, if `--window auto` chose in this step
 
 
-def _checksum(predictions: list[Tensor], about: str) -> str:
+def _checksum(tensors: list[Tensor], about: str) -> str:
     total = zlib.crc32(about.encode())
-    for x in predictions:
+    for x in tensors:
         total = zlib.crc32(f"{x.dtype}{list(x.shape)}".encode(), total)
         if x.numel():
             total = zlib.crc32(x.view(torch.uint8).numpy().data, total)
@@ -51,25 +52,25 @@ class Journal:
             path.unlink()
 
     def write(self, step: int, entry: Entry) -> None:
-        predictions = [x.cpu() for x in entry.predictions]
+        tensors = [x.cpu() for x in entry.tensors]
         windows = json.dumps(entry.windows)
-        checksum = _checksum(predictions, f"{self.key} {step} {windows}")
+        checksum = _checksum(tensors, f"{self.key} {step} {windows}")
         metadata = {"format_version": JOURNAL_VERSION, "windows": windows, "checksum": checksum}
-        save_file({str(call): x for call, x in enumerate(predictions)}, self.file(step), metadata)
+        save_file({str(call): x for call, x in enumerate(tensors)}, self.file(step), metadata)
 
     def read(self, step: int) -> Entry | None:
         """None for a step that is missing or torn."""
         try:
             file = safe_open(self.file(step), "pt")
             metadata = file.metadata() or {}
-            predictions = [file.get_tensor(str(call)).clone() for call in range(len(file.keys()))]
+            tensors = [file.get_tensor(str(call)).clone() for call in range(len(file.keys()))]
             about = f"{self.key} {step} {metadata['windows']}"
-            if metadata["format_version"] != JOURNAL_VERSION or metadata["checksum"] != _checksum(predictions, about):
+            if metadata["format_version"] != JOURNAL_VERSION or metadata["checksum"] != _checksum(tensors, about):
                 return None
         except (OSError, SafetensorError, KeyError, RuntimeError):
             return None
         windows = json.loads(metadata["windows"])
-        return Entry(predictions, {int(layer): tuple(map(tuple, row)) for layer, row in windows.items()})
+        return Entry(tensors, {int(layer): tuple(map(tuple, row)) for layer, row in windows.items()})
 
 
 def journal_of_segment(folder: Path, key: str, segment: int) -> Journal:
@@ -100,8 +101,8 @@ class BackgroundWriter:
         if self.failed:
             return
         # In the thread, this copy would queue behind the next step's kernels.
-        predictions = [x.to("cpu", copy=True) for x in entry.predictions]
-        self.pending = step, self.thread.submit(self.journal.write, step, Entry(predictions, entry.windows))
+        tensors = [x.to("cpu", copy=True) for x in entry.tensors]
+        self.pending = step, self.thread.submit(self.journal.write, step, Entry(tensors, entry.windows))
 
     def close(self) -> None:
         self.thread.shutdown()

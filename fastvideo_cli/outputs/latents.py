@@ -26,7 +26,6 @@ class SavedLatents(NamedTuple):
 
 class LatentsFile(NamedTuple):
     segments: list[SavedLatents]
-    key: str | None
     record: str | None  # as JSON, with the settings alone. The first release wrote none
 
 
@@ -52,4 +51,4 @@ def read_latents(path: Path) -> LatentsFile:
         for index in range(len(tensors["latents"]))
     ]
     metadata = file.metadata() or {}
-    return LatentsFile(segments, metadata.get("key"), metadata.get("record"))
+    return LatentsFile(segments, metadata.get("record"))

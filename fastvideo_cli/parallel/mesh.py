@@ -147,10 +147,9 @@ def build_mesh(device: torch.device, settings: Parallel, world: Group) -> Mesh:
     """Ulysses is the innermost dim, so that its ranks are neighbours on one node."""
     device_type = "cuda" if devices.collective_backend(device) == "nccl" else "cpu"
     cfg_degree = 2 if settings.cfg_parallel else 1
-    ulysses_degree = settings.sp_size // settings.ring_degree
     mesh = dist.init_device_mesh(
         device_type,
-        (settings.dp_size, cfg_degree, settings.ring_degree, ulysses_degree),
+        (settings.dp_size, cfg_degree, settings.ring_degree, settings.ulysses_size),
         mesh_dim_names=("replica", "cfg", "ring", "ulysses"),
     )
     # The same ranks with ring and Ulysses as one dim. Torch has no public way to flatten a mesh.

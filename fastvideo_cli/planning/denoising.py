@@ -21,8 +21,8 @@ from fastvideo_cli.denoise.hooks import running_generation
 from fastvideo_cli.engine.components import Components
 from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import cross_attention_bytes, kv_cache_bytes, stale_kv_bytes
-from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.jobs.kept_keys import cross_attention_bytes, kv_cache_bytes, stale_kv_bytes
+from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Group, Mesh, build_mesh
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
@@ -69,7 +69,7 @@ def fake_mesh(job: Job) -> Iterator[Mesh]:
     """The first rank of one replica, which holds the largest share of uneven tokens and heads."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    ranks = job.settings.num_gpus // job.settings.dp_size
+    ranks = job.settings.ranks_per_replica
     if ranks == 1:
         yield Mesh(META)
         return
@@ -108,7 +108,7 @@ def _count_kinds(job: Job, family: Family) -> list[Counter[Kind]]:
 def _count_causal_kinds(job: Job, family: Family) -> list[Counter[Kind]]:
     """A call's cost is linear in the pages that it sees, so one kind with their mean stands for all."""
     chunks = Chunks.of(job.settings, family)
-    experts = sum(name in family.configs for name in EXPERTS)
+    experts = len(family.experts)
     window = chunks.ring.pages
     pages_of_all_chunks = window * (window + 1) // 2 + (chunks.count - window) * window
     # Each expert makes a clean pass over every chunk but the last.

@@ -1,6 +1,5 @@
 """Whole runs: every stage in every layout, with the weights that each stage needs on the device."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -8,11 +7,12 @@ import torch
 
 from fastvideo_cli.denoise.offload import choose_offload
 from fastvideo_cli.jobs.add_ons import Hardware
-from fastvideo_cli.jobs.causal import Chunks, with_causal_defaults
+from fastvideo_cli.jobs.causal import with_causal_defaults
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, kv_cache_bytes, replicas_on_node
+from fastvideo_cli.jobs.kept_keys import kv_cache_bytes
+from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
-from fastvideo_cli.messages import InputError, notice
+from fastvideo_cli.messages import notice
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.layout import Layout, count_ranks, layouts, matching
 from fastvideo_cli.planning.denoising import Denoising, first_chunk, trace_denoising
@@ -21,14 +21,14 @@ from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import KINDS
 from fastvideo_cli.planning.vae import TRACED_CHUNKS, Stage, trace_decoding, trace_encoding
 from fastvideo_cli.planning.weightless import blank_job, weightless_components
-from fastvideo_cli.settings.overrides import Overrides, merge
+from fastvideo_cli.settings.documents import MIB
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 
 RESERVE = 0.05  # of a GPU's memory, for its context, NCCL and the allocator's slack
 PROCESS_BYTES = 2 * 10**9  # of host memory, assumed for a rank's Python, torch, CUDA libraries and pinned buffers
 VIDEO_COPIES = 3  # on a replica's first rank: the pieces as they arrive, unpickled, and joined
 HOST_FLOP_RATE = 0.5e12  # assumed, for encoders that do not fit on the GPU
-MIB = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,6 @@ class Prediction:
     denoising: dict[str, float]  # one rank's counts
     host_memory_bytes: int  # of one node
     streaming: dict[str, float] | None = None  # of a causal video, as in its record
-
-
-@dataclass(frozen=True)
-class Recommendation:
-    changes: Overrides  # what it takes to fit; empty if the settings fit as they are
-    prediction: Prediction
 
 
 def hardware_of(profile: Profile) -> Hardware:
@@ -137,7 +131,7 @@ class Planner:
         resident_weights, denoising_weights = _weights_on_device(settings, denoising, sizes, offload)
         encodings = [Stage(), *map(self._encoding, denoising.encoded_shapes)]
         image_encoding = Stage(sum(stage.seconds for stage in encodings), max(stage.peak for stage in encodings))
-        replica_ranks = settings.num_gpus // settings.dp_size
+        replica_ranks = settings.ranks_per_replica
         free_bytes = (capacity - resident_weights) // MIB * MIB  # rounded, so that more layouts share a trace
         if settings.chunk_frames:
             # The decoder's cache stays while a chunk is denoised, and the KV cache while it is decoded.
@@ -217,44 +211,6 @@ class Planner:
         flops = 2 * weights * settings.max_sequence_length * prompts
         flop_rate = self.profile.rates.of(settings.dtype) * self.profile.efficiencies.matmul
         return flops / (HOST_FLOP_RATE if on_host else flop_rate)
-
-    def recommend(self, predictions: list[Prediction]) -> Recommendation | None:
-        """The best of `predict_all`'s predictions if it fits, or else the smallest change that does."""
-        if predictions[0].fits:
-            return Recommendation({}, predictions[0])
-        for changes in self._changes_to_try():
-            overrides = merge(self.overrides, changes)
-            try:
-                resolved = resolve_layout(overrides, self.family)
-                layout = Layout(*(resolved[name] for name in Layout._fields))
-                prediction = self.predict(overrides, layout)
-            except InputError:
-                continue
-            if prediction.fits:
-                return Recommendation(changes, prediction)
-        return None
-
-    def _changes_to_try(self) -> Iterator[Overrides]:
-        """From those that keep the video to those that change it."""
-        yield {"offload": "model"}
-        yield {"shard_weights": True}
-        yield {"offload": "block"}
-        yield {"weight_dtype": "fp8"}
-
-        fewest_weights = {} if self.settings.shard_weights else {"offload": "block"}
-        ranks = count_ranks(self.overrides)
-        for factor in (2, 4, 8):
-            yield fewest_weights | {"num_gpus": ranks * factor, "sp_size": ranks * factor}
-
-        if chunk_frames := self.settings.chunk_frames:  # its memory follows the window, not the length
-            chunks_seen = Chunks.of(self.settings, self.family).ring.pages
-            for factor in (2, 4, 8):
-                yield fewest_weights | {"kv_window": max(1, chunks_seen // factor) * chunk_frames}
-            return
-        for factor in (2, 4, 8):
-            yield fewest_weights | {
-                "num_frames": self.family.frame_counts().nearest(self.settings.num_frames // factor)
-            }
 
 
 def _transformer_bytes(denoising: Denoising) -> int:

@@ -18,14 +18,15 @@ from fastvideo_cli.engine.components import Components, new_pipeline
 from fastvideo_cli.engine.footage import read_pictures
 from fastvideo_cli.engine.image_encoders import encoder_output
 from fastvideo_cli.jobs.add_ons import Hardware
-from fastvideo_cli.jobs.dtypes import component_dtype, decoder_dtype
+from fastvideo_cli.jobs.dtypes import cast_vae
 from fastvideo_cli.jobs.inputs import Inputs
-from fastvideo_cli.jobs.job import Job, with_strategy
+from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.model import for_checkpoint
+from fastvideo_cli.jobs.prepare import with_strategy
 from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint, shipped_checkpoint
-from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.settings.overrides import Overrides, fixed_window
 from fastvideo_cli.settings.schema import Settings
@@ -112,8 +113,7 @@ def blank_sampler(pipe: DiffusionPipeline, family: Family, job: Job, device: tor
 
 def weightless_components(family: Family, settings: Settings) -> Components:
     """All but the transformers and the encoders. The VAE is on the meta device."""
-    vae = nn.Module.to(empty_model(family.vae), component_dtype("vae", family, settings))
-    family.prepare_vae(vae, decoder_dtype(family, settings))
+    vae = cast_vae(empty_model(family.vae), family, settings)
     components: Components = {"vae": vae}
     if config := family.configs.get("audio_vae"):
         components["audio_vae"] = empty_model(config).to("meta")
@@ -161,7 +161,7 @@ def weightless_pipeline(
     components: Components, transformer: nn.Module, family: Family, job: Job, device: torch.device
 ) -> DiffusionPipeline:
     """`transformer` stands for every expert. If it encodes anything, the pipeline's VAE is a `BlankVAE`."""
-    components = components | {name: transformer for name in EXPERTS if name in family.configs}
+    components = components | dict.fromkeys(family.experts, transformer)
     if job.inputs.images or family.takes_control:
         components["vae"] = BlankVAE(components["vae"], family, device)
     if family.image_embedding_shape:

@@ -33,7 +33,7 @@ class Pool:
         self.model = model
         self.replicas = model.settings.dp_size
         self._work = partial(serve_jobs, model, tuple(samples))
-        self._ranks_per_replica = model.settings.num_gpus // self.replicas
+        self._ranks_per_replica = model.settings.ranks_per_replica
         self._ranks: Ranks | None = None
         self._loaded: Ranks | None = None  # the same, once they take jobs
         self._closed = False

@@ -14,9 +14,9 @@ from PIL import Image
 from fastvideo_cli.inputs.images import FORMATS
 from fastvideo_cli.inputs.in_memory import stand_in
 from fastvideo_cli.jobs.batch import Request
-from fastvideo_cli.jobs.job import draw_seed
 from fastvideo_cli.jobs.loras import check_fits
 from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.prepare import draw_seed
 from fastvideo_cli.jobs.resolve import check_loras
 from fastvideo_cli.messages import InputError, notices_to, times
 from fastvideo_cli.models.family import EXPERTS

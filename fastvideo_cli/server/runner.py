@@ -44,7 +44,7 @@ class Running:
     notices: list[str]
     started: bool = False
     starts: int = 0  # it starts again when another replica's rank dies
-    is_causal: bool = False
+    is_fragmented: bool = False
     steps_done: int = 0
     steps: int = 1
     cancelled: bool = False
@@ -185,7 +185,7 @@ class Runner:
             return
         try:
             request = self._prepare(job)
-            running.is_causal = bool(request.job and is_fragmented(request.job.settings))
+            running.is_fragmented = bool(request.job and is_fragmented(request.job.settings))
             self.pool.run(request, partial(self._follow, running), lambda _: running.cancelled)
         except Cancelled:
             self.metrics.ended.labels("cancelled").inc()

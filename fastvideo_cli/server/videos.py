@@ -88,7 +88,7 @@ def delete(video_id: str, runner: Server) -> Response:
 def download(video_id: str, runner: Server, variant: Literal["video", "thumbnail"] = "video") -> Response:
     running = runner.running.get(video_id)
     job = _stored(runner, video_id)
-    if job.status == "queued" and variant == "video" and running and running.started and running.is_causal:
+    if job.status == "queued" and variant == "video" and running and running.started and running.is_fragmented:
         return _live(runner, job, running)
     if job.status != "completed":
         state = "has failed" if job.status == "failed" else "is not ready yet"
@@ -186,7 +186,7 @@ def _video(runner: Runner, job: StoredJob, running: Running | None) -> dict[str,
         "error": {"code": job.error_code, "message": job.error_message} if job.status == "failed" else None,
         **{name: settings[name] for name in ("seed", "num_frames", "fps", "num_inference_steps")},
         "output_format": job.output_format,
-        "live": status == "in_progress" and bool(running and running.is_causal),
+        "live": status == "in_progress" and bool(running and running.is_fragmented),
         "lora": list(job.loras),
         "notices": notices,
     }

@@ -204,6 +204,14 @@ class Parallel(SettingsGroup):
     def warmup(self) -> int:
         return self.warmup_steps or 4
 
+    @property
+    def ulysses_size(self) -> int:
+        return self.sp_size // self.ring_degree
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.num_gpus // self.dp_size
+
 
 class Machine(SettingsGroup):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:[0-9]{1,3})?)$"), Choice] = setting(

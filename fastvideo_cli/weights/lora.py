@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -152,3 +152,12 @@ def read_lora(path: Path, scale: float, converter: NameConverter, expert: str) -
             f"{min(tensors, default='missing')}. It may be made for another model or size."
         )
     return Lora(deltas, unused_keys=sorted(tensors.keys() - used_keys))
+
+
+def all_deltas(loras: Iterable[Lora]) -> dict[str, list[LoraDelta]]:
+    """By the name of the model's tensor."""
+    deltas: dict[str, list[LoraDelta]] = defaultdict(list)
+    for lora in loras:
+        for name, of_tensor in lora.deltas.items():
+            deltas[name] += of_tensor
+    return deltas

@@ -1,7 +1,7 @@
 """Which files each expert is made from. Reading a `WeightSpec` checks them, and loads no weights."""
 
 import re
-from collections import defaultdict
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
 from fastvideo_cli.weights.files import Weights, folder_weights
 from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
 from fastvideo_cli.weights.hub import fetch_file
-from fastvideo_cli.weights.lora import LoraDelta, read_lora
+from fastvideo_cli.weights.lora import Lora, all_deltas, read_lora
 from fastvideo_cli.weights.lora_files import lora_in
 from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import FP8, QuantizedWeight
@@ -109,7 +109,7 @@ def read_weight_spec(
     lora_paths = files.get(expert_setting("lora_path", expert), [])
     lora_scales = getattr(settings, expert_setting("lora_scale", expert)) or [1.0] * len(lora_paths)
     loras = list(zip(lora_paths, lora_scales))
-    lora_deltas = _read_loras(loras, converter, expert)
+    lora_deltas = all_deltas(_read_loras(loras, converter, expert))
     if "transformer_2" in checkpoint.configs and ("lora_path" in files or "lora_path_2" in files):
         _announce_loras(loras, expert)
     return WeightSpec(config, weights, lora_deltas, gates)
@@ -133,15 +133,12 @@ def _check_compiling(settings: Settings, weights: Weights) -> None:
         raise InputError("On this GPU, --compile with fp8 weights needs torch 2.13 or later. Drop one of them.")
 
 
-def _read_loras(loras: list[tuple[Path, float]], converter: NameConverter, expert: str) -> dict[str, list[LoraDelta]]:
-    all_deltas: dict[str, list[LoraDelta]] = defaultdict(list)
+def _read_loras(loras: list[tuple[Path, float]], converter: NameConverter, expert: str) -> Iterator[Lora]:
     for path, scale in loras:
         lora = read_lora(path, scale, converter, expert)
-        for name, deltas in lora.deltas.items():
-            all_deltas[name] += deltas
         if lora.unused_keys:
             notice(describe_unapplied(path, lora.unused_keys))
-    return all_deltas
+        yield lora
 
 
 @lru_cache(maxsize=len(EXPERTS))

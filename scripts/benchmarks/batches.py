@@ -27,7 +27,7 @@ def journal() -> None:
     for step in range(20):
         Journal(Path(), "key").write(step, entry)
     print(
-        f"Journalling {sum(x.nbytes for x in entry.predictions) / 1e6:.0f} MB takes "
+        f"Journalling {sum(x.nbytes for x in entry.tensors) / 1e6:.0f} MB takes "
         f"{(time.perf_counter() - start) / 20:.3f} s a step"
     )
 

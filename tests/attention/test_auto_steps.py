@@ -135,7 +135,7 @@ def test_a_journal_that_holds_windows_in_the_step_that_uses_them_resumes(model):
     journal = Journal(next(Path().glob(".*.journal")), key)
     for step in range(4):
         windows = dict(enumerate(rows[step])) if step == 1 else {}
-        journal.write(step, Entry(journal.read(step).predictions, windows))
+        journal.write(step, Entry(journal.read(step).tensors, windows))
 
     resumed, resumed_rows = latents_of(generator), read_strategy("s.json").rows
     assert record()["resumed_steps"] == 4 and resumed_rows[:4] == rows[:4] and resumed_rows[4] != rows[3]

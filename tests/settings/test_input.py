@@ -234,4 +234,23 @@ def test_a_damaged_journal_is_never_misread(place, patch, cut):
     data = journal.file(0).read_bytes()
     journal.file(0).write_bytes(data[:place] + patch + (b"" if cut else data[place + len(patch) :]))
     read = journal.read(0)
-    assert read is None or (torch.equal(read.predictions[0], entry.predictions[0]) and read.windows == entry.windows)
+    assert read is None or (torch.equal(read.tensors[0], entry.tensors[0]) and read.windows == entry.windows)
+
+
+@pytest.mark.parametrize(
+    ("model_path", "experimental", "steps"),
+    [
+        ("FastVideo/FastHunyuan-diffusers", {"embedded_cfg_scale": 6, "flow_shift": 17}, 6),
+        ("FastVideo/Wan2.1-VSA-T2V-14B-720P-Diffusers", {"flow_shift": 5.0, "VSA_sparsity": 0.9}, 50),
+        ("FastVideo/FastWan2.1-T2V-14B-480P-Diffusers", {"VSA_sparsity": 0.9, "dmd_denoising_steps": [1000, 757]}, 2),
+        ("FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers", {"dmd_denoising_steps": [1000, 757, 522]}, 3),
+        ("wlsaidhi/SFWan2.1-T2V-1.3B-Diffusers", {}, 4),
+    ],
+)
+def test_fastvideos_configs_for_its_own_models_resolve(fastvideo, model_path, experimental, steps):
+    engine = {"num_gpus": 1, "compile": {"enabled": True}, "parallelism": {"tp_size": 1, "sp_size": 1}}
+    generator = {"model_path": model_path, "engine": engine, "pipeline": {"experimental": experimental}}
+    request = {"prompt": "a fox", "sampling": {"num_inference_steps": steps}, "output": {"save_video": True}}
+    Path("f.yaml").write_text(yaml.safe_dump({"generator": generator, "request": request}))
+    result = fastvideo("generate", config="f.yaml", dry_run=True)
+    assert json.loads(result.stdout)["num_inference_steps"] == steps and "1 video(s) to make" in result.stderr

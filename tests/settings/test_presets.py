@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from fastvideo_cli import VideoGenerator, accelerate_pipeline
-from fastvideo_cli.jobs.job import prepare
+from fastvideo_cli.jobs.prepare import prepare
 from fastvideo_cli.jobs.resolve import resolve_layout, resolve_machine
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import CONFIG_FILES

@@ -1,0 +1,66 @@
+"""The bytes of the keys and values that a video keeps from step to step."""
+
+from math import ceil, prod
+
+from fastvideo_cli.attention.stale_kv import cached_rows
+from fastvideo_cli.jobs.causal import Chunks
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.parallel.devices import DTYPES
+from fastvideo_cli.settings.schema import Settings
+
+KEYS_SHARE = 0.9  # of free memory: the most that stale or cached keys and values may take
+
+
+def row_bytes(family: Family, settings: Settings) -> int:
+    """Of one token's hidden state, keys or values."""
+    return family.heads * family.head_dim * DTYPES[settings.dtype].itemsize
+
+
+def _samples_per_step(family: Family, settings: Settings) -> int:
+    return sum(map(len, family.branches_on_rank(settings)))
+
+
+def kv_cache_bytes(family: Family, settings: Settings) -> int:
+    """Of a causal video, on the rank with the most heads. Each expert has a cache."""
+    if not settings.chunk_frames:
+        return 0
+    tokens = Chunks.of(settings, family).ring.pages * prod(family.grid(settings))
+    rows = 2 * len(family.experts) * family.layers * tokens * ceil(family.heads / settings.sp_size)
+    return rows * family.head_dim * DTYPES[settings.dtype].itemsize
+
+
+def cross_attention_bytes(family: Family, settings: Settings) -> int:
+    """Of the prompt's keys and values in all layers, on one rank."""
+    if family.cross_attention is None:
+        return 0
+    rows = _samples_per_step(family, settings) * family.layers * settings.max_sequence_length
+    return 2 * rows * row_bytes(family, settings)
+
+
+def stale_kv_bytes(job: Job, family: Family) -> int:
+    settings = job.settings
+    if settings.kv_exchange == "fresh" or family.linear_attention:
+        return 0
+    rows_per_sample = cached_rows(job.schedule(family), settings.ring_degree, settings.ulysses_size)
+    rows = _samples_per_step(family, settings) * rows_per_sample
+    return 2 * rows * family.head_dim * DTYPES[settings.dtype].itemsize
+
+
+def check_keys_fit(job: Job, family: Family, free_memory: int) -> None:
+    """Those that a video keeps from step to step."""
+    settings = job.settings
+    if settings.chunk_frames:
+        size = kv_cache_bytes(family, settings)
+        cause = f"--kv-window {settings.kv_window}"
+        advice = "Use a smaller window or size, or a larger --sp-size."
+    else:
+        size = stale_kv_bytes(job, family)
+        cause = f"--kv-exchange {settings.kv_exchange}"
+        advice = "Use --kv-exchange fresh, or sliding tiles with --warmup-steps covering the dense steps."
+    if size > KEYS_SHARE * free_memory:
+        raise InputError(
+            f"{cause} would keep {size / 1e9:.1f} GB of keys on a rank, and {free_memory / 1e9:.1f} GB are free. "
+            f"{advice}"
+        )
