@@ -86,7 +86,7 @@ def _check(rows: list[Row], model: Model, as_json: bool) -> batch.Checked:
         notice(f"{checked.repeated} row(s) repeat an earlier one, and are made once.")
     if checked.finished:
         what = f"{checked.finished[0]} is" if len(checked.finished) == 1 else f"{len(checked.finished)} videos are"
-        notice(f"Skipped: {what} already made with these settings. Pass --overwrite to make them again.")
+        notice(f"Skipped: {what} already made with these settings. Pass --overwrite to start afresh.")
     for video in checked.finished:
         print_video(video, record=None, as_json=as_json)
     if 0 < len(checked.pending) < model.settings.dp_size:

@@ -147,7 +147,7 @@ class Names:
                     spelling = "" if real_path == other_path else f", as {other_path.name} on a disk that ignores case"
                     raise InputError(
                         f"{path} is also written by {other_writer}{spelling}. Give each video its own name: a folder "
-                        "as --output-path, or {index} or {seed} in --output-name."
+                        "as --output-path, or {prompt} with {seed} or {index} in --output-name."
                     )
             alike.append((real_path, writer))
 

@@ -57,6 +57,9 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=_nearest_folder(path)).close()
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    except UnicodeEncodeError as error:
+        reason = f"this locale's file names are {error.encoding}"
+        raise InputError(f"Cannot write {path}: {reason}. Set PYTHONUTF8=1, or choose another name.") from None
 
 
 def check_new(path: Path, overwrite: bool, inputs: Sequence[str | Path]) -> None:

@@ -94,6 +94,14 @@ def test_errors_give_a_hint_only_if_it_is_likely(fastvideo, args, message):
     assert message in fastvideo("generate", "--config", "demo", *args, dry_run=True, status=2).stderr
 
 
+def test_a_name_that_the_locale_cannot_hold_is_refused():
+    Path("a.yaml").write_text("model_path: demo\nprompt: café", encoding="utf-8")
+    command = [sys.executable, "-m", "fastvideo_cli", "generate", "--config", "a.yaml", "--dry-run"]
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    result = subprocess.run(command, env=ascii_locale, capture_output=True, text=True)
+    assert result.returncode == 2 and "Set PYTHONUTF8=1" in result.stderr
+
+
 def test_json_lines_tell_of_made_and_skipped_videos(generate):
     generate()
     skipped, made = map(json.loads, generate(json=True, num_videos_per_prompt=2).stdout.splitlines())
