@@ -15,6 +15,8 @@ INDEX_FIRST = {"movflags": "+faststart"}  # so that a browser can play the file 
 THREADS = "4"  # an encoder's output depends on their number, so that is fixed
 # Without `cpu-independent`, its AVX-512 code reads uninitialised memory, and the pixels differ from run to run.
 X264 = {"threads": THREADS, "x264-params": "cpu-independent=1"}
+# Half of x264's default. These frames stay in memory while the next segment is decoded.
+SHORT_LOOKAHEAD = {"rc-lookahead": "20"}
 
 
 class Format(NamedTuple):
@@ -39,7 +41,7 @@ def _percent_quality(crf: int) -> Options:
 
 
 FORMATS = {
-    "mp4": Format("video/mp4", "libx264", "yuv420p", X264, INDEX_FIRST, _constant_rate_factor, "aac"),
+    "mp4": Format("video/mp4", "libx264", "yuv420p", X264 | SHORT_LOOKAHEAD, INDEX_FIRST, _constant_rate_factor, "aac"),
     "webm": Format(
         "video/webm",
         "libvpx-vp9",

@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 from torch import Tensor
 
-from fastvideo_cli.outputs.formats import FORMATS, INDEX_FIRST, format_of
+from fastvideo_cli.outputs.formats import FORMATS, INDEX_FIRST, X264, format_of
 from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.outputs.video import VideoWriter
@@ -16,8 +16,7 @@ from fastvideo_cli.settings.schema import Settings
 # `frag_every_frame` would do the same, but puts the picture a frame behind any sound.
 FRAGMENTS = {"movflags": "empty_moov+default_base_moof+skip_trailer", "frag_duration": "1", "flush_packets": "1"}
 NO_LOOKAHEAD = {"tune": "zerolatency"}  # by default, x264 holds 40 frames back
-MP4 = FORMATS["mp4"]
-FRAGMENTED = MP4._replace(codec_options={**MP4.codec_options, **NO_LOOKAHEAD}, container_options=FRAGMENTS)
+FRAGMENTED = FORMATS["mp4"]._replace(codec_options=X264 | NO_LOOKAHEAD, container_options=FRAGMENTS)
 
 
 def is_fragmented(settings: Settings) -> bool:
