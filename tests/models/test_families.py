@@ -13,6 +13,7 @@ from fastvideo_cli.attention.tokens import TokenLayout
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.weights.components import load_small_component
+from tests.support.bf16 import quick_bf16_convolutions
 from tests.support.oracle import error, latents_of, ours, random_windows, write_strategy
 from tests.support.pretend_cuda import on_pretend_gpu
 from tests.support.ranks import on_ranks
@@ -71,7 +72,8 @@ def test_a_family_runs_in_bf16_with_stocks_fp32_modules(model, name):
     assert components["vae"].dtype == pipe.vae.dtype
     kinds = {name: x.dtype for name, x in pipe.transformer.state_dict().items()}
     assert all(kinds.get(name, torch.bfloat16) == x.dtype for name, x in components["transformer"].state_dict().items())
-    assert error(latents_of(generator, decode=True), variant.stock(pipe)) < 0.1
+    with quick_bf16_convolutions():
+        assert error(latents_of(generator, decode=True), variant.stock(pipe)) < 0.1
 
 
 @pytest.mark.parametrize("name", ["wan-experts", "cog-2b", "hunyuan", "hunyuan-1.5", "ltx", "sana", "stepvideo"])

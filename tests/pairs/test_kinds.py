@@ -16,6 +16,7 @@ from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.outputs.record import read_record
 from fastvideo_cli.outputs.video import read_frames
 from fastvideo_cli.weights.spec import name_converter
+from tests.support.bf16 import quick_bf16_convolutions
 from tests.support.oracle import BASE, error
 from tests.support.ranks import on_ranks
 from tests.support.stale_oracle import stale_on_one_rank
@@ -90,6 +91,7 @@ def joined(options):
     return {name: value for option in options for name, value in option.items()}
 
 
+@quick_bf16_convolutions()
 def make_all(runs):
     compile = torch.compile
     torch.compile = lambda forward, **_: torch.compiler.reset() or compile(forward, backend="eager")
@@ -102,6 +104,7 @@ def interrupt(step):
         raise KeyboardInterrupt
 
 
+@quick_bf16_convolutions()
 def on_one_rank(settings, layout, options):
     """Where resuming is exact, this is also interrupted once."""
     generator = VideoGenerator.from_pretrained(**settings | joined(x for x in options if x not in INCIDENTAL))

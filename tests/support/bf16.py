@@ -1,0 +1,17 @@
+"""Without bf16 instructions, torch's own bf16 convolution takes minutes for Step-Video's smallest decoder."""
+
+from unittest.mock import patch
+
+import torch
+
+
+def _summed_in_fp32(x, weight, bias=None, *args, **kwargs):
+    assert x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype)
+    if x.dtype != torch.bfloat16:
+        return torch.conv3d(x, weight, bias, *args, **kwargs)
+    return torch.conv3d(x.float(), weight.float(), None if bias is None else bias.float(), *args, **kwargs).bfloat16()
+
+
+def quick_bf16_convolutions():
+    """Within it, they sum in fp32 and round once, as bf16 hardware does."""
+    return patch("torch.nn.functional.conv3d", _summed_in_fp32)
