@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Literal, NamedTuple, overload
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from . import correction, dense, flash, flash_sparse, in_torch, masked, portable, sage, st_attn, trials
-from .limits import capability, check_limits
-from .optional import Broken, Unusable, notice, summary
+from .limits import Use, capability, refusal, unmet_limit
+from .optional import Broken, Unusable, notice
 from .plan import Plan
 from .quantise import PRECISIONS, mean_key
+from .self_check import Trial, judge, self_check_plans
 from .trials import Work
 from .triton_backend.configs import SMALL_TILE, config_for, for_small_tiles
 from .tuning import fastest
@@ -20,19 +21,6 @@ BACKENDS = ("reference", "sdpa", "triton", "flash", "st-attn", "sage")
 SPARSE_ONLY = ("triton", "st-attn")  # they leave exact dense layers to a dense kernel
 WITHOUT_LSE = ("st-attn", "sage")
 INTERPRETED_AS = (9, 0)  # the GPU whose settings Triton's interpreter takes
-TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08}  # Of a self-check's relative error: rounding, with room.
-
-Trial = tuple[tuple[Tensor, ...], Callable[[], dense.Result]]
-"""A self-check's wanted result, and the call that should give it."""
-
-
-class Use(NamedTuple):
-    """All that decides whether a backend can run."""
-
-    device: torch.device
-    dtype: torch.dtype
-    head_dim: int
-    precision: str = "exact"
 
 
 def choose_backend(
@@ -230,10 +218,6 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan, use: Use, return_lse: bo
     return portable.attend(q, k, v, plan, flash.kernel(generation), return_lse)
 
 
-def refusal(name: str, obstacle: Unusable) -> ValueError:
-    return ValueError(f"The attention backend {name} cannot run: {obstacle}. Use auto to get one that can.")
-
-
 @cache
 def _auto(use: Use, work: Work) -> str:
     # The interpreter is never fastest, and st-attn fits too few plans to be chosen without seeing them.
@@ -283,14 +267,6 @@ def _obstacle(name: str, use: Use) -> Unusable | None:
     return unmet_limit(name, use) or _failed_check(name, use)
 
 
-def unmet_limit(name: str, use: Use) -> Unusable | None:
-    try:
-        check_limits(name, use.device, use.dtype, use.head_dim, use.precision)
-    except Unusable as obstacle:
-        return obstacle
-    return None
-
-
 @cache
 def _failed_check(name: str, use: Use) -> Broken | None:
     def kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> dense.Result:
@@ -299,21 +275,10 @@ def _failed_check(name: str, use: Use) -> Broken | None:
         return attend(q, k, v, plan, name, precision=use.precision, return_lse=True)
 
     oracle = "reference" if name == "sdpa" else "sdpa"
-    for plan in _self_check_plans(name, use):
+    for plan in self_check_plans(name, use):
         if failure := compare(kernel, oracle, plan, use):
             return failure
     return None
-
-
-def _self_check_plans(name: str, use: Use) -> tuple[Plan, ...]:
-    """The problems of a backend's self-check."""
-    if name == "st-attn":
-        return (trials.ST_ATTN,)
-    if name == "sage":
-        return (trials.LONG_DENSE,)
-    if name == "triton":
-        return (trials.CROWDED if use.device.type == "cuda" else trials.RAGGED,)
-    return trials.RAGGED, trials.DENSE
 
 
 @cache
@@ -335,21 +300,3 @@ def compare(kernel: Callable[..., dense.Result], oracle: str, plan: Plan, use: U
         return wanted, partial(kernel, *inputs, plan)
 
     return judge(trial, oracle, use.precision)
-
-
-def judge(trial: Callable[[], Trial], oracle: str, precision: str) -> Broken | None:
-    """The kernel runs twice, since a race shows as a change."""
-    try:
-        wanted, kernel = trial()
-        first = kernel()
-        second = kernel()
-        errors = [trials.relative_error(got, want) for got, want in zip(first, wanted) if got is not None]
-        repeatable = torch.equal(first[0], second[0])
-    except Exception as error:  # A missing compiler, a driver that is too old, a changed signature.
-        return Broken(f"its self-check fails ({summary(error)})")
-    for difference in errors:
-        if not difference <= TOLERANCE[precision]:  # NaN fails too
-            return Broken(f"its self-check differs from the {oracle} backend by {difference:.2g}")
-    if not repeatable:
-        return Broken("its self-check gives another result when it is run again")
-    return None

@@ -1,5 +1,7 @@
 """What each GPU backend needs: its package, a kind of device, a dtype, a head size."""
 
+from typing import NamedTuple
+
 import torch
 
 from . import flash, sage, st_attn
@@ -9,20 +11,31 @@ from .triton_backend.configs import HEAD_DIMS
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
+class Use(NamedTuple):
+    """All that decides whether a backend can run."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    precision: str = "exact"
+
+
 def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def check_limits(backend: str, device: torch.device, dtype: torch.dtype, head_dim: int, precision: str) -> None:
-    """Raise Unusable with the first limit that is not met."""
-    if backend == "triton":
-        _check_triton(device, dtype, head_dim, precision)
-    elif backend == "sage":
-        _check_sage(device, dtype, head_dim, precision)
-    elif backend == "flash":
-        _check_flash(device, dtype, head_dim, precision)
-    else:
-        _check_st_attn(device, dtype, head_dim, precision)
+def unmet_limit(name: str, use: Use) -> Unusable | None:
+    """The first limit of that backend that is not met."""
+    checks = {"triton": _check_triton, "sage": _check_sage, "flash": _check_flash, "st-attn": _check_st_attn}
+    try:
+        checks[name](use.device, use.dtype, use.head_dim, use.precision)
+    except Unusable as obstacle:
+        return obstacle
+    return None
+
+
+def refusal(name: str, obstacle: Unusable) -> ValueError:
+    return ValueError(f"The attention backend {name} cannot run: {obstacle}. Use auto to get one that can.")
 
 
 def _check_sage(device: torch.device, dtype: torch.dtype, head_dim: int, precision: str) -> None:

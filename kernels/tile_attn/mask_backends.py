@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from . import flash_sparse, trials
-from .backends import Use, attend, choose_backend, compare, dense_backend, refusal, usable
+from .backends import attend, choose_backend, compare, dense_backend, usable
 from .dense import Result
 from .geometry import Tiling
-from .limits import capability
+from .limits import Use, capability, refusal
 from .optional import Broken, Unusable, notice
 from .plan import Plan
 from .triton_backend.configs import SMALL_TILE

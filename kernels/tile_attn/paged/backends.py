@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import trials
-from ..backends import INTERPRETED_AS, Use, choose_backend, dense_backend, refusal, unmet_limit, usable
-from ..limits import capability
+from ..backends import INTERPRETED_AS, choose_backend, dense_backend, usable
+from ..limits import Use, capability, refusal, unmet_limit
 from ..optional import Broken, Unusable, notice
 from ..triton_backend.configs import paged_config_for
 from . import flash_pages, portable, reference, self_check

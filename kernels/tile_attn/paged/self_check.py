@@ -6,9 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..backends import Trial, Use, judge
 from ..geometry import ceil_div
+from ..limits import Use
 from ..optional import Broken
+from ..self_check import Trial, judge
 from . import reference
 from .table import PageTable
 
