@@ -116,6 +116,15 @@ def test_cancel_stops_a_running_or_a_queued_job(generator, model):
     )
 
 
+@pytest.fixture
+def ctrl_c_interrupts():
+    """A suite that a shell starts in the background would ignore it."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("ctrl_c_interrupts")
 def test_ctrl_c_keeps_the_journal_and_the_generator(generator):
     settings = {"num_inference_steps": 40, "output_path": "v.mp4"}
     seen, answered = [], threading.Event()

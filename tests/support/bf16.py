@@ -9,7 +9,9 @@ def _summed_in_fp32(x, weight, bias=None, *args, **kwargs):
     assert x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype)
     if x.dtype != torch.bfloat16:
         return torch.conv3d(x, weight, bias, *args, **kwargs)
-    return torch.conv3d(x.float(), weight.float(), None if bias is None else bias.float(), *args, **kwargs).bfloat16()
+    fp32_bias = None if bias is None else bias.float()
+    summed = torch.conv3d(x.float(), weight.float(), fp32_bias, *args, **kwargs)
+    return summed.bfloat16()
 
 
 def quick_bf16_convolutions():
