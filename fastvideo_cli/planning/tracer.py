@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
+from statistics import harmonic_mean
 from typing import Any
 from unittest.mock import patch
 
@@ -26,6 +27,8 @@ from tile_attn.plan import Plan
 aten = torch.ops.aten
 KINDS = ("attention", "linear", "exchange", "other")
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
+# The 8-bit formats of q·k and of p·v, by --attention-precision. None stands for the model's dtype.
+ATTENTION_FORMATS = {"exact": (None, None), "int8": ("int8", None), "fp8": ("fp8", "fp8"), "int8-fp8": ("int8", "fp8")}
 
 
 class Cost(dict[str, float]):
@@ -151,7 +154,8 @@ class Tracer(TorchDispatchMode):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Stands in for `tile_attn`'s `attend`."""
         # The 8-bit copies stay alive until the output is allocated, as they do in the kernel.
-        to_quantise = {"int8": (q, k), "fp8": (q, k, v)}.get(precision, ())
+        score_format, value_format = ATTENTION_FORMATS[precision]
+        to_quantise = [x for x, format in ((q, score_format), (k, score_format), (v, value_format)) if format]
         copies = [torch.empty_like(x, dtype=torch.int8) for x in to_quantise]
         for x in copies:  # one pass for the scales, and one to round
             self.spend("attention", x.numel() * (2 * q.itemsize + 1))
@@ -184,16 +188,17 @@ class Tracer(TorchDispatchMode):
         return torch.empty(q.shape, dtype=q.dtype, device=META)
 
     def _attention_rate(self, q: Tensor, plan: Plan, precision: str) -> float:
-        """Half of the FLOPs are in QK^T, which int8 and fp8 speed up, and half in PV, which only fp8 does."""
+        """Half of the FLOPs are in q·k and half in p·v, and each half has the rate of its own format."""
         rates = self.profile.rates
         efficiency = self.efficiency.attention if plan.dense else self.efficiency.sparse_attention
         exact_rate = rates.of(_precision(q)) * efficiency
-        if precision == "exact":
-            return exact_rate
-        eight_bit_rate = max(exact_rate, rates.of(precision) * efficiency * self.efficiency.eight_bit_attention)
-        if precision == "fp8":
-            return eight_bit_rate
-        return 2 / (1 / eight_bit_rate + 1 / exact_rate)
+
+        def rate_of(format: str | None) -> float:
+            if format is None:
+                return exact_rate
+            return max(exact_rate, rates.of(format) * efficiency * self.efficiency.eight_bit_attention)
+
+        return harmonic_mean(map(rate_of, ATTENTION_FORMATS[precision]))
 
     @contextmanager
     def _counting_only_memory(self) -> Iterator[None]:

@@ -175,8 +175,8 @@ class Attention(SettingsGroup):
     attention_backend: Annotated[Literal["auto", "reference", "sdpa", "triton", "flash", "st-attn", "sage"], Choice] = (
         setting("auto", "NAME", "auto (the fastest that is valid), triton, flash, st-attn, sage, sdpa or reference.")
     )
-    attention_precision: Annotated[Literal["exact", "int8", "fp8"], Choice] = setting(
-        "exact", "exact|int8|fp8", "8-bit attention is faster on a GPU, and approximate."
+    attention_precision: Annotated[Literal["exact", "int8", "fp8", "int8-fp8"], Choice] = setting(
+        "exact", "exact|int8|fp8|int8-fp8", "8-bit attention is faster on a GPU, and approximate."
     )
     cache_threshold: Number = setting(
         0.0, "X", "Skip a step's later blocks if the first changed less (approximate).", ge=0
