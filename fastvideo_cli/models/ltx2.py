@@ -76,13 +76,15 @@ class VideoToAudioProcessor:
         return _gate_and_project(attn, audio, self.attention.over_video(q, k, v))
 
 
-@dataclass
-class Connected:
+class Connected(nn.Module):
     """Stands for the connectors, which `encode` has run already: their input is 25 times as large as their output."""
 
-    widths: list[int]
+    def __init__(self, widths: list[int], device: torch.device) -> None:
+        super().__init__()
+        self.widths = widths
+        self.device = device  # the pipeline moves the embeddings there
 
-    def __call__(self, embeddings: Tensor, mask: Tensor, padding_side: str) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, embeddings: Tensor, mask: Tensor, padding_side: str) -> tuple[Tensor, Tensor, Tensor]:
         video, audio = embeddings.split(self.widths, dim=-1)
         return video.contiguous(), audio.contiguous(), mask
 
@@ -155,7 +157,7 @@ class LTX2(LTXVideo):
         return torch.cat([video, audio], dim=-1), mask
 
     def arguments(self, pipe: LTX2Pipeline, settings: Settings) -> dict[str, object]:
-        pipe.connectors = Connected(self.text_widths)
+        pipe.connectors = Connected(self.text_widths, pipe._execution_device)
         for_both = settings.model_dump(include={"modality_scale", "stg_scale", "guidance_rescale"})
         return {
             **super().arguments(pipe, settings),
