@@ -15,10 +15,8 @@ from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import EXIT_OK, InputError, is_first_rank, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.launcher import announce_other_launcher, launched_ranks
-from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.parallel.mesh import Group, init_world
+from fastvideo_cli.parallel.mesh import Group, join_ranks
 from fastvideo_cli.pool.batch import run_batch
 from fastvideo_cli.pool.loading import load_engine
 from fastvideo_cli.pool.loop import run_jobs
@@ -58,7 +56,7 @@ def _make_piped(overrides: Overrides) -> int:
     pipe.check_single_video(overrides)
     descriptor = pipe.take_standard_output()
     world = _join_ranks(overrides)
-    model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
+    model = Model.open(open_checkpoint(overrides["model_path"]), overrides, videos=1)
     model.check_ranks_agree(world)
     checked = world.run_on_rank0(lambda: pipe.check_piped(model))
     display = choose_display(videos=1) if world.rank == 0 else None
@@ -68,8 +66,7 @@ def _make_piped(overrides: Overrides) -> int:
 def _join_ranks(overrides: Overrides) -> Group:
     """Under torchrun this is already one of the ranks. Otherwise it is alone so far."""
     announce_other_launcher()
-    check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
-    return init_world(claim_device(overrides["device"])) if launched_ranks() else Group()
+    return join_ranks(overrides["device"], overrides["num_gpus"])
 
 
 def _run(model: Model, checked: batch.Checked | None, reporter: Reporter) -> int:

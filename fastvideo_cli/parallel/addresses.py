@@ -51,9 +51,22 @@ def _address_of_host(host_name: str) -> str:
     return LOOPBACK
 
 
+def _own_machine() -> str:
+    return BOOT_ID.read_text() if BOOT_ID.exists() else socket.gethostname()
+
+
+def own_node(rank: int) -> tuple[str, int | None]:
+    """Return a value that is equal on the ranks of one node: their machine, and the first rank among them.
+
+    As under torchrun, containers on one machine are nodes of their own if LOCAL_RANK starts from 0 in each.
+    """
+    local_rank = os.environ.get("LOCAL_RANK")
+    return _own_machine(), rank - int(local_rank) if local_rank else None
+
+
 def own_endpoint() -> Endpoint:
     host_name = socket.gethostname()
-    machine = BOOT_ID.read_text() if BOOT_ID.exists() else host_name
+    machine = _own_machine()
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     if not interface:
         return Endpoint(machine, host_name, interface, _address_of_host(host_name))

@@ -11,9 +11,13 @@ import psutil
 import torch
 
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.parallel.launcher import is_node_size_unknown, local_rank
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CGROUP_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+DEVICE_FILES = Path("/dev")
+WSL_FILES = Path("/usr/lib/wsl")
+WSL_CUDA_DRIVERS = ("lib/libcuda.so*", "drivers/nv*/libcuda.so*")  # a container gets only the second
 
 
 def gpu_count() -> int:
@@ -22,7 +26,14 @@ def gpu_count() -> int:
 
 def has_nvidia_device() -> bool:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+    return not hidden and (any(DEVICE_FILES.glob("nvidia[0-9]*")) or _has_nvidia_device_under_wsl())
+
+
+def _has_nvidia_device_under_wsl() -> bool:
+    """WSL has one device file for the GPUs of all makers, so only the driver that Windows lends it shows whose."""
+    if not (DEVICE_FILES / "dxg").exists():
+        return False
+    return any(any(WSL_FILES.glob(pattern)) for pattern in WSL_CUDA_DRIVERS)
 
 
 def default_device() -> str:
@@ -46,6 +57,8 @@ def check_device(name: str, local_ranks: int) -> None:
             f"{cause} {torch.__version__} (CUDA {torch.version.cuda}) finds no usable GPU. Install a torch "
             "built for the driver's CUDA version, or pass --device cpu."
         )
+    if is_node_size_unknown():
+        local_ranks = local_rank() + 1  # each of the node's later ranks checks for itself
     if first + local_ranks > count:
         raise InputError(
             f"{local_ranks} rank(s) from cuda:{first} on need {first + local_ranks} GPUs, and this machine has "
@@ -57,8 +70,7 @@ def claim_device(name: str) -> torch.device:
     """This rank's device, made current. NCCL needs that before its group starts."""
     if name == "cpu":
         return torch.device("cpu")
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    device = torch.device("cuda", _first_gpu(name) + local_rank)
+    device = torch.device("cuda", _first_gpu(name) + local_rank())
     torch.cuda.set_device(device)
     return device
 

@@ -28,6 +28,15 @@ def launched_ranks() -> int | None:
     return ranks
 
 
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def is_node_size_unknown() -> bool:
+    """Return whether this is a launched rank that has yet to find out how many others share its node."""
+    return launched_ranks() is not None and "LOCAL_WORLD_SIZE" not in os.environ
+
+
 def check_rendezvous() -> None:
     """Before joining the other ranks, which has no time limit."""
     given = f"RANK is {os.environ['RANK']} and WORLD_SIZE is {os.environ['WORLD_SIZE']}"

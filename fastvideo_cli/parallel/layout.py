@@ -36,7 +36,7 @@ class Layout(NamedTuple):
 
 
 def local_ranks(ranks: int) -> int:
-    """How many of the `ranks` are on this node."""
+    """Return how many of the `ranks` are on this node. If the launcher does not say, all count until they have met."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if launched_ranks() else ranks
 
 

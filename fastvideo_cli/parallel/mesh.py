@@ -3,7 +3,8 @@
 import atexit
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -16,9 +17,11 @@ from torch.utils._pytree import tree_map_only
 
 from fastvideo_cli.messages import InputError, explain
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.parallel.addresses import check_addresses
+from fastvideo_cli.parallel.addresses import check_addresses, own_node
+from fastvideo_cli.parallel.connecting import connection_limit
 from fastvideo_cli.parallel.exchange import all_sum
 from fastvideo_cli.parallel.launcher import check_rendezvous, launched_ranks
+from fastvideo_cli.parallel.layout import local_ranks
 from fastvideo_cli.settings.schema import Parallel
 
 T = TypeVar("T")
@@ -116,7 +119,16 @@ def init_world(device: torch.device) -> Group:
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
     if not dist.is_initialized():
         _start_world(device)
-    return _control_group(dist.group.WORLD)
+    return _meet(dist.group.WORLD)
+
+
+def join_ranks(device_name: str, ranks: int) -> Group:
+    """Check that this node has the devices, and join the other ranks if a launcher has started them.
+
+    Call this before choosing a layout, which depends on how many ranks share a node.
+    """
+    devices.check_device(device_name, local_ranks(ranks))
+    return init_world(devices.claim_device(device_name)) if launched_ranks() else Group()
 
 
 def _start_world(device: torch.device) -> None:
@@ -138,9 +150,28 @@ def _destroy_world() -> None:
 
 
 @cache
-def _control_group(_world: ProcessGroup) -> Group:
-    """The argument only keys the cache, so that a new world gets a new group."""
-    return Group.of(dist.new_group(backend="gloo", timeout=NO_TIMEOUT, group_desc="control"))
+def _meet(_world: ProcessGroup) -> Group:
+    """Return a gloo group of all ranks, and set LOCAL_WORLD_SIZE if the launcher has not.
+
+    The argument only keys the cache, so that a new world gets a new group.
+    """
+    world = Group.of(dist.new_group(backend="gloo", timeout=NO_TIMEOUT, group_desc="control"))
+    nodes = world.all_gather_object(own_node(world.rank))
+    os.environ.setdefault("LOCAL_WORLD_SIZE", str(nodes.count(nodes[world.rank])))
+    return world
+
+
+@contextmanager
+def first_exchange(world: Group, device: torch.device) -> Iterator[None]:
+    """Put a short time limit on a block in which NCCL may connect. Every rank of `world` enters it.
+
+    The time starts once all have arrived, and covers the work that the block leaves on the device.
+    """
+    devices.synchronize(device)
+    world.all_gather_object(None)  # a barrier without a time limit
+    with connection_limit():
+        yield
+        devices.synchronize(device)
 
 
 def build_mesh(device: torch.device, settings: Parallel, world: Group) -> Mesh:
@@ -184,12 +215,15 @@ def init_mesh(device: torch.device, settings: Parallel) -> Mesh:
     _require_launcher(settings.num_gpus)
     if settings.num_gpus == 1:
         return Mesh(device)
-    mesh = build_mesh(device, settings, init_world(device))
+    world = init_world(device)
+    with first_exchange(world, device):  # if the caller's world has a `device_id`, NCCL connects a group as it is made
+        mesh = build_mesh(device, settings, world)
     on_device = (mesh.cfg, mesh.ring, mesh.ulysses, mesh.sequence)
     for group in on_device:
         if group.process_group:
             # NCCL connects a group at its first use, and takes device memory for it. Do that before any is measured.
-            all_sum(torch.zeros(1, device=device), group.process_group)
+            with first_exchange(world, device):
+                all_sum(torch.zeros(1, device=device), group.process_group)
     for group in (*on_device, mesh.steps):
         if group.process_group:
             group.process_group.set_timeout(timedelta(seconds=settings.timeout))

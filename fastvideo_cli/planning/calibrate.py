@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from fastvideo_cli.messages import EXIT_OK
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.exchange import all_gather
+from fastvideo_cli.parallel.mesh import first_exchange, init_world
 from fastvideo_cli.planning.profile import Efficiencies, Link, Profile, Rates
 from tile_attn.backends import attend, choose_backend
 from tile_attn.geometry import Tiling, Triple
@@ -174,8 +175,9 @@ def _measure_link(device_name: str, launch: Launch) -> Link:
 def _measure_link_on_rank(device_name: str, result_path: Path) -> int:
     device = devices.claim_device(device_name)
     large_bytes = 32 << 20
-    latency = _all_gather_seconds(1, device)
-    bandwidth = large_bytes / _all_gather_seconds(large_bytes, device)
+    with first_exchange(init_world(device), device):
+        latency = _all_gather_seconds(1, device)
+        bandwidth = large_bytes / _all_gather_seconds(large_bytes, device)
     if dist.get_rank() == 0:
         result_path.write_text(Link(bandwidth=bandwidth, latency=latency).model_dump_json())
     return EXIT_OK

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from fastvideo_cli.messages import explain
+from fastvideo_cli.parallel.connecting import hangs_reported_to
 from fastvideo_cli.parallel.mesh import NO_TIMEOUT
 from fastvideo_cli.pool.rank_main import Abort
 
@@ -38,6 +39,7 @@ def watched(timeout: float, abort: Abort) -> Iterator[None]:
 
     thread = threading.Thread(target=heartbeat, daemon=True)
     thread.start()
-    yield
+    with hangs_reported_to(abort):  # a rank that hangs in NCCL still sends its heartbeat
+        yield
     finished.set()
     thread.join()
