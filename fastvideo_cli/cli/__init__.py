@@ -18,6 +18,7 @@ from fastvideo_cli.cli.plan import plan
 from fastvideo_cli.cli.presets import presets
 from fastvideo_cli.cli.serve import serve
 from fastvideo_cli.cli.strategy import strategy
+from fastvideo_cli.pool.allocator import allocator_environment
 
 app = typer.Typer(
     help="Make videos with diffusers models, fast, on one GPU or many.",
@@ -72,4 +73,5 @@ def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "fastvideo" / "inductor"))
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # or flash-attn 4 compiles in every run
+    os.environ.update(allocator_environment())
     app(prog_name="fastvideo")

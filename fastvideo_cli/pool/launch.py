@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from fastvideo_cli.messages import EXIT_BAD_INPUT, EXIT_FAILURE, EXIT_OK, LOST_PEER, Failure, RankFailure
+from fastvideo_cli.pool.allocator import allocator_environment
 from fastvideo_cli.pool.rank_main import Logged, Work
 
 HOST = "127.0.0.1"
@@ -90,9 +91,10 @@ def _start_store() -> dist.TCPStore:
 
 
 def _environment(rank: int, count: int, port: int) -> dict[str, str]:
-    """As torchrun would set it, and with this process's search path."""
+    """As torchrun would set it, and with this process's search path and our setting of the allocator."""
     return {
         **os.environ,
+        **allocator_environment(),
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
         "MASTER_ADDR": HOST,
