@@ -19,7 +19,7 @@ from tile_attn.geometry import Tiling, Triple
 from tile_attn.mask_backends import choose_mask_backend
 from tile_attn.optional import summary
 from tile_attn.plan import Plan, tile_rows
-from tile_attn.quantise import PRECISIONS
+from tile_attn.precision import PRECISIONS
 from tile_attn.trials import random_inputs, relative_error
 
 OURS = tuple(name for name in BACKENDS if name != "sage")  # sage is dense, and so one of the peers

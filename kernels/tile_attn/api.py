@@ -34,12 +34,13 @@ def sliding_tile_attention(
     tile_size: Sequence[int] = (6, 8, 8),
     text_length: int | Sequence[int] | Tensor = 0,
     backend: str = "auto",
+    precision: str = "exact",
 ) -> Tensor:
     """Attention in which each video token sees a window of tiles around its own.
 
     q, k and v are [B, S, heads, D]: the tokens of `grid` in tile order, then any text. `windows` has one (t, h, w)
     per head, counted in tiles. `text_length` is the number of valid text tokens, for all samples or for each.
-    Only the backend "sdpa" gives gradients.
+    `precision` is "exact", "int8", "fp8" or "int8-fp8". Only the backend "sdpa" gives gradients, and only if exact.
     """
     tiling = _tiling(grid, tile_size)
     _check_tensors(q, k, v)
@@ -54,8 +55,8 @@ def sliding_tile_attention(
         text_keys=_text_lengths(text_length, batch, text_rows),
     )
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    backend = choose_backend(backend, q.device, q.dtype, head_dim)
-    return attend_with_gradients(q, k, v, plan, backend)
+    backend = choose_backend(backend, q.device, q.dtype, head_dim, precision)
+    return attend_with_gradients(q, k, v, plan, backend, precision)
 
 
 def block_sparse_attention(
@@ -67,6 +68,7 @@ def block_sparse_attention(
     tile_size: Sequence[int] = (6, 8, 8),
     text_length: int | Sequence[int] | Tensor = 0,
     backend: str = "auto",
+    precision: str = "exact",
 ) -> Tensor:
     """Attention in which each video token sees the tiles that `mask` gives its own, and the valid text.
 
@@ -87,8 +89,8 @@ def block_sparse_attention(
         mask=TileMask(tiles.expand(batch, heads, -1, -1)),
     )
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-    backend = choose_mask_backend(backend, q.device, q.dtype, head_dim, tiling)
-    return attend_with_gradients(q, k, v, plan, backend)
+    backend = choose_mask_backend(backend, q.device, q.dtype, head_dim, tiling, precision)
+    return attend_with_gradients(q, k, v, plan, backend, precision)
 
 
 def _check_mask(mask: Tensor, batch: int, heads: int, tiling: Tiling) -> None:

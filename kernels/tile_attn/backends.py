@@ -11,7 +11,8 @@ from . import correction, dense, flash, flash_sparse, in_torch, masked, portable
 from .limits import Use, capability, refusal, unmet_limit
 from .optional import Broken, Unusable, notice
 from .plan import Plan
-from .quantise import PRECISIONS, mean_key
+from .precision import check_precision
+from .quantise import mean_key
 from .self_check import Trial, judge, self_check_plans
 from .trials import Work
 from .triton_backend.configs import SMALL_TILE, config_for, for_small_tiles
@@ -37,8 +38,7 @@ def choose_backend(
     """
     if name not in ("auto", *BACKENDS):
         raise ValueError(f"Unknown attention backend {name!r}. Choose from: auto, {', '.join(BACKENDS)}.")
-    if precision not in PRECISIONS:
-        raise ValueError(f"Unknown attention precision {precision!r}. Choose from: {', '.join(PRECISIONS)}.")
+    check_precision(precision)
     use = Use(torch.device(device), dtype, head_dim, precision)
     exact_and_dense = precision == "exact" and all(plan.dense for plan in work)
     if name == "auto":

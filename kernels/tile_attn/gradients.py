@@ -15,23 +15,28 @@ from .mask import TileMask
 from .plan import Plan
 
 
-def attend_with_gradients(q: Tensor, k: Tensor, v: Tensor, plan: Plan, backend: str) -> Tensor:
+def attend_with_gradients(q: Tensor, k: Tensor, v: Tensor, plan: Plan, backend: str, precision: str) -> Tensor:
     if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
-        return _Attention.apply(q, k, v, plan, backend)
-    return attend(q, k, v, plan, backend)
+        return _Attention.apply(q, k, v, plan, backend, precision)
+    return attend(q, k, v, plan, backend, precision=precision)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, backend: str) -> Tensor:
-        ctx.plan, ctx.backend = plan, backend
-        if backend == "sdpa":
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plan: Plan, backend: str, precision: str) -> Tensor:
+        ctx.plan, ctx.backend, ctx.precision = plan, backend, precision
+        if backend == "sdpa" and precision == "exact":
             ctx.save_for_backward(q, k, v)
-        return attend(q, k, v, plan, backend).clone()  # autograd would forbid changing a view in place
+        out = attend(q, k, v, plan, backend, precision=precision)
+        return out.clone()  # autograd would forbid changing a view in place
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, out_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.precision != "exact":
+            raise RuntimeError(
+                f'Attention in {ctx.precision} has no backward pass. For gradients, pass precision="exact".'
+            )
         if ctx.backend != "sdpa":
             raise RuntimeError(
                 f'The attention backend {ctx.backend} has no backward pass. For gradients, pass backend="sdpa".'
@@ -45,7 +50,7 @@ class _Attention(torch.autograd.Function):
             tensors = q[sample, None], k[sample, None, :keys], v[sample, None, :keys], out_gradient[sample, None]
             for whole, gradient in zip(gradients, _of_one_sample(*tensors, own)):
                 whole[sample, : len(gradient)] = gradient
-        return *gradients, None, None
+        return *gradients, None, None, None
 
 
 def _as_mask(plan: Plan, batch: int, device: torch.device) -> Plan:

@@ -6,6 +6,7 @@ import torch
 
 from . import flash, sage, st_attn
 from .optional import Unusable, optional_module
+from .precision import PRECISIONS
 from .triton_backend.configs import HEAD_DIMS
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -71,7 +72,8 @@ def _check_triton(device: torch.device, dtype: torch.dtype, head_dim: int, preci
         _need(dtype in (torch.float32, torch.float16), f"fp32 or fp16 in Triton's interpreter, not {dtype}")
     else:
         generation = _gpu(device, dtype)
-        _need(precision != "fp8" or generation >= (8, 9), "compute capability 8.9 or later for fp8")
+        if "fp8" in PRECISIONS[precision]:
+            _need(generation >= (8, 9), f"compute capability 8.9 or later for {precision}")
     _need(head_dim in HEAD_DIMS, f"a head size of 64 or 128, not {head_dim}")
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .plan import Plan, tile_rows
+from .precision import Formats
 
-PRECISIONS = ("exact", "int8", "fp8")
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 SMALLEST_SCALE = 1e-12  # An all-zero block must not divide by zero, nor may a product of two scales vanish.
 
@@ -40,8 +40,8 @@ def value_scale(v: Tensor, plan: Plan) -> Tensor:
     return _scale(torch.cat(peaks).float(), "fp8")
 
 
-def _scale(peak: Tensor, precision: str) -> Tensor:
-    return (peak / LARGEST[precision]).clamp(min=SMALLEST_SCALE)
+def _scale(peak: Tensor, format: str) -> Tensor:
+    return (peak / LARGEST[format]).clamp(min=SMALLEST_SCALE)
 
 
 def round_probabilities(weights: Tensor) -> Tensor:
@@ -50,31 +50,32 @@ def round_probabilities(weights: Tensor) -> Tensor:
 
 
 def round_inputs(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, precision: str, key_mean: Tensor
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, formats: Formats, key_mean: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
+    assert formats.scores is not None
     k = k[:, : plan.video_keys + plan.longest_text].float() - key_mean
     for sample, text in enumerate(plan.text_keys):
         k[sample, plan.video_keys + text :] = 0
-    q = _round_blocks(q.float(), tile_rows(plan.tiling, plan.query_tiles), precision)
-    k = _round_blocks(k, tile_rows(plan.tiling, plan.key_tiles), precision)
-    if precision == "int8":
+    q = _round_blocks(q.float(), tile_rows(plan.tiling, plan.query_tiles), formats.scores)
+    k = _round_blocks(k, tile_rows(plan.tiling, plan.key_tiles), formats.scores)
+    if formats.values is None:
         return q, k, v.float()
     scale = value_scale(v, plan)
-    return q, k, _round(v / scale, "fp8") * scale
+    return q, k, _round(v / scale, formats.values) * scale
 
 
-def _round_blocks(x: Tensor, rows: dict[int, range], precision: str) -> Tensor:
+def _round_blocks(x: Tensor, rows: dict[int, range], format: str) -> Tensor:
     tile_sizes = [len(tile) for tile in rows.values()]
     text_rows = x.shape[1] - sum(tile_sizes)
     rounded = []
     for block in x.split([*tile_sizes, text_rows], dim=1):
         if block.shape[1]:
-            scale = _scale(block.abs().amax((1, 3), keepdim=True), precision)
-            rounded.append(_round(block / scale, precision) * scale)
+            scale = _scale(block.abs().amax((1, 3), keepdim=True), format)
+            rounded.append(_round(block / scale, format) * scale)
     return torch.cat(rounded, 1)
 
 
-def _round(x: Tensor, precision: str) -> Tensor:
-    if precision == "int8":
+def _round(x: Tensor, format: str) -> Tensor:
+    if format == "int8":
         return (x + 0.5).floor()
     return x.clamp(-LARGEST["fp8"], LARGEST["fp8"]).to(torch.float8_e4m3fn).to(x.dtype)

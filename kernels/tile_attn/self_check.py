@@ -10,7 +10,8 @@ from .limits import Use
 from .optional import Broken, summary
 from .plan import Plan
 
-TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08}  # Of a self-check's relative error: rounding, with room.
+# The largest relative error that passes: rounding, with room.
+TOLERANCE = {"exact": 0.02, "int8": 0.03, "fp8": 0.08, "int8-fp8": 0.08}
 
 Trial = tuple[tuple[Tensor, ...], Callable[[], dense.Result]]
 """A self-check's wanted result, and the call that should give it."""

@@ -21,6 +21,7 @@ from triton.runtime import jit
 
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
+from tile_attn.precision import PRECISIONS
 from tile_attn.trials import with_random_mask
 from tile_attn.triton_backend import correction_kernel, launch, paged_kernel
 from tile_attn.triton_backend.configs import HEAD_DIMS, config_for, for_small_tiles, paged_config_for
@@ -105,8 +106,8 @@ def report(arch, kernels, *setting):
 def main(archs):
     failed = False
     for arch, head_dim, dtype in product(archs, HEAD_DIMS, (torch.bfloat16, torch.float16)):
-        for precision, small_tiles in product(("exact", "int8", "fp8"), (False, True)):
-            if precision != "fp8" or arch >= 89:
+        for precision, small_tiles in product(PRECISIONS, (False, True)):
+            if "fp8" not in PRECISIONS[precision] or arch >= 89:
                 config = config_for(divmod(arch, 10), precision)
                 config = for_small_tiles(config) if small_tiles else config
                 kernels = [correction_build(arch, head_dim, dtype), *builds(arch, config, precision, head_dim, dtype)]

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpretedFunction
 
 from tests.kernels.paged_oracle import paged_expected, paged_inputs
-from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
+from tests.kernels.similarity import COSINE
+from tests.support.tile_oracle import assert_matches, cosine, examples, expected, inputs, masked, plans
 from tile_attn import block_sparse_attention, paged_attention, sliding_tile_attention
 from tile_attn.backends import attend, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.paged import choose_paged_backend
 from tile_attn.plan import Plan
+from tile_attn.precision import PRECISIONS
 from tile_attn.quantise import mean_key
 from tile_attn.triton_backend import launch, paged_kernel
 from tile_attn.triton_backend.configs import Config
@@ -73,13 +75,22 @@ def test_the_public_function_reaches_it_after_its_self_check_and_copies_unaligne
     assert_matches([out], expected(q, k, v, SMALL)[:1])
 
 
+def test_int8_fp8_passes_its_self_check_and_serves_a_dense_layer_and_a_ring_ranks_keys():
+    assert choose_backend("triton", torch.device("cpu"), torch.float32, 64, "int8-fp8") == "triton"
+    for plan in (replace(SMALL, windows=((1, 1, 3),)), replace(PLAN, key_tiles=(1, 3), text_keys=())):
+        problem = *inputs(plan, 64), plan
+        assert cosine(attend(*problem, "triton", precision="int8-fp8"), expected(*problem)[0]) > COSINE["int8-fp8"]
+
+
 def test_auto_never_takes_the_interpreter_and_bf16_is_refused():
     assert choose_backend("auto", torch.device("cpu"), torch.float32, 64) == "sdpa"
     with pytest.raises(ValueError, match="fp32 or fp16 in Triton's interpreter"):
         choose_backend("triton", torch.device("cpu"), torch.bfloat16, 64)
 
 
-@pytest.mark.parametrize(("precision", "descriptors"), [("int8", True), ("fp8", True), ("fp8", False)])
+@pytest.mark.parametrize(
+    ("precision", "descriptors"), [("int8", True), ("fp8", True), ("fp8", False), ("int8-fp8", True)]
+)
 def test_8_bits_round_as_the_portable_path_does(precision, descriptors):
     plan = replace(PLAN, windows=((1, 1, 3), (1, 1, 1))) if precision == "int8" else PLAN
     q, k, v = inputs(plan, 64)
@@ -91,17 +102,18 @@ def test_8_bits_round_as_the_portable_path_does(precision, descriptors):
     assert cosine(out, expected(q, k, v, plan)[0]) > COSINE[precision]
 
 
-@pytest.mark.parametrize("precision", ["exact", "int8", "fp8"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("factor", [0, 1e4])
 def test_zero_and_huge_inputs_give_finite_results(precision, factor):
     q, k, v = (x * factor for x in inputs(SMALL, 64, torch.float16))
     assert run(q, k, v, SMALL, precision=precision)[0].isfinite().all()
 
 
-def test_rounding_does_not_hide_a_nan():
+@pytest.mark.parametrize("precision", ["int8", "int8-fp8"])
+def test_rounding_does_not_hide_a_nan(precision):
     q, k, v = inputs(SMALL, 64)
     q[0, 3, 0, 5] = torch.nan
-    assert run(q, k, v, SMALL, precision="int8")[0][0, 3].isnan().all()
+    assert run(q, k, v, SMALL, precision=precision)[0][0, 3].isnan().all()
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("exact", 2e-3), ("fp8", 0.3)])
@@ -136,7 +148,7 @@ def test_the_correction_takes_more_tiles_than_one_block():
     assert_matches(attend(q, k, v, plan, "triton", return_lse=True), expected(q, k, v, plan))
 
 
-@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("precision", ["int8", "fp8", "int8-fp8"])
 def test_a_mask_in_8_bits(precision):
     plan = masked(PLAN, 64, with_means=True)
     q, k, v = inputs(plan, 64)

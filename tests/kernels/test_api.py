@@ -48,6 +48,7 @@ def test_any_grid_and_text_equal_masked_attention(grid, text_length):
         ({"text_length": 1.5}, "must be an integer"),
         ({"backend": "cudnn"}, "Unknown attention backend 'cudnn'. Choose from: auto, reference"),
         ({"backend": "triton"}, "triton cannot run"),
+        ({"precision": "int4"}, "Unknown attention precision 'int4'. Choose from: exact, int8, fp8, int8-fp8"),
     ],
 )
 def test_bad_input_says_what_is_wrong(change, message):

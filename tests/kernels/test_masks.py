@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+from tests.kernels.similarity import COSINE
 from tests.support.tile_oracle import (
-    COSINE,
     assert_matches,
     cosine,
     examples,
@@ -95,7 +95,7 @@ def test_a_skipped_tile_is_neither_read_nor_computed():
     assert counter.get_total_flops() == 4 * 16 * 2 * 3 * 105 * 3
 
 
-@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("precision", ["int8", "fp8", "int8-fp8"])
 def test_8_bits_take_the_keys_mean_from_the_tiles_means_too(precision):
     plan = masked(Plan(TILING, ((1, 1, 1),) * 2, text_queries=3, text_keys=(3, 1)), with_means=True)
     q, k, v = inputs(plan)

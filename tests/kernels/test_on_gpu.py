@@ -7,7 +7,8 @@ import torch
 from hypothesis import given
 
 from tests.kernels.paged_oracle import paged_expected, paged_inputs
-from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
+from tests.kernels.similarity import COSINE
+from tests.support.tile_oracle import assert_matches, cosine, examples, expected, inputs, masked, plans
 from tile_attn import block_sparse_attention, flash_sparse, paged_attention, st_attn
 from tile_attn.backends import attend, backend_status, choose_backend
 from tile_attn.geometry import Tiling
@@ -15,6 +16,7 @@ from tile_attn.mask_backends import choose_mask_backend
 from tile_attn.optional import Broken
 from tile_attn.paged import choose_paged_backend
 from tile_attn.plan import Plan
+from tile_attn.precision import PRECISIONS
 from tile_attn.trials import LONG_DENSE, random_inputs, relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -66,7 +68,7 @@ def test_real_tiles_give_the_same_bits_twice_without_waiting_for_the_gpu(backend
     assert all(map(torch.equal, first, second))
 
 
-@pytest.mark.parametrize("precision", ["exact", "int8", "fp8"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.bfloat16, 128), (torch.float16, 64)])
 def test_every_triton_setting(precision, dtype, head_dim):
     need("triton", dtype, head_dim, precision)
@@ -76,6 +78,16 @@ def test_every_triton_setting(precision, dtype, head_dim):
     assert cosine(out, wanted) > COSINE.get(precision, 0.9999)
     for factor in (0, 1e4):
         assert attend(q * factor, k * factor, v, RAGGED, "triton", precision=precision).isfinite().all()
+
+
+@pytest.mark.parametrize("plan", [RAGGED, replace(RAGGED, tiling=Tiling((7, 11, 37), (4, 4, 4)))])
+def test_a_mask_in_int8_fp8(plan):
+    need("triton", precision="int8-fp8")
+    assert choose_mask_backend("auto", GPU, torch.bfloat16, 128, plan.tiling, "int8-fp8") == "triton"
+    plan = masked(plan, 128, with_means=True, device=GPU)
+    problem = *inputs(plan, 128, torch.bfloat16, GPU), plan
+    out = without_waiting(lambda: attend(*problem, "triton", precision="int8-fp8"))
+    assert cosine(out, expected(*problem)[0]) > COSINE["int8-fp8"]
 
 
 def test_sage_attention():
@@ -93,10 +105,12 @@ def test_offsets_past_32_bits():
     assert relative_error(attend(q, k, v, plan, "triton")[:, -400:, -1:], wanted[:, -400:]) < 1e-2
 
 
-@pytest.mark.parametrize("plan", [WHOLE, RAGGED, replace(WHOLE, text_queries=200, text_keys=(200, 9))])
+@pytest.mark.parametrize(
+    "plan", [WHOLE, RAGGED, replace(WHOLE, text_queries=200, text_keys=(200, 9)), replace(WHOLE, key_tiles=(0, 1))]
+)
 def test_the_block_sparse_kernel_of_flash_4(plan):
     if not flash_sparse.fits(WHOLE, torch.cuda.get_device_capability(GPU)):
-        pytest.skip("needs flash-attn 4 on Hopper")
+        pytest.skip("needs flash-attn 4 on Hopper or Blackwell")
     problem = *inputs(plan, 128, torch.bfloat16, GPU), plan
     assert_matches(flash_sparse.attend(*problem, True), expected(*problem), 2e-2)
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import weakref
@@ -58,6 +59,25 @@ def test_it_compiles_without_spills_and_within_shared_memory(arch, precision, he
     ptx = kernels[-1].ptx
     assert all(op in ptx for op in (["wgmma", "cp.async.bulk.tensor"] if arch == 90 else ["mma.sync", "cp.async"]))
     assert {"exact": ".bf16.bf16", "int8": ".s8.s8", "fp8": ".e4m3.e4m3"}[precision] in ptx
+
+
+@pytest.mark.parametrize(
+    ("arch", "scores", "values"),
+    [
+        (89, r"mma\.sync\S*\.s8\.s8", r"mma\.sync\S*\.e4m3\.e4m3"),
+        (90, r"wgmma\S*\.s8\.s8", r"wgmma\S*\.e4m3\.e4m3"),
+        # Triton gives int8 the instruction of older GPUs here. If that changes, int8-fp8 may suit these cards too.
+        (100, r"mma\.sync\S*\.s8\.s8", r"tcgen05\.mma\S*f8f6f4"),
+        (120, r"mma\.sync\S*\.s8\.s8", r"mma\.sync\S*\.e4m3\.e4m3"),
+    ],
+)
+@pytest.mark.slow
+def test_int8_fp8_compiles_likewise_with_both_products_in_8_bits(arch, scores, values):
+    kernels = builds(arch, config_for(divmod(arch, 10), "int8-fp8"), "int8-fp8")
+    for build in kernels:
+        assert (build.spilled, build.shared <= SHARED_MEMORY[arch], build.serialised) == (0, True, False), build.name
+    products = set(re.findall(r"(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", kernels[-1].ptx))
+    assert len(products) == 2 and re.search(scores, kernels[-1].ptx) and re.search(values, kernels[-1].ptx)
 
 
 @pytest.mark.parametrize("arch", [89, 90])

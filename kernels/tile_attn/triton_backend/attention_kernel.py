@@ -15,8 +15,9 @@ def attention(
     head_table, query_table, key_table, text_keys,
     q_scales, k_scales, v_scales,
     heads, queries, text_blocks, video_blocks, video_keys, text_column_stop, query_slots, key_slots,
-    D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
+    D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
+    """Each product takes the format of its operands. A tensor's scales are None unless it is in 8 bits."""
     sample = tl.program_id(1)
     head, start, rows, slot, first, short, end = query_block(head_table, query_table, heads, text_blocks, video_blocks)
     if rows == 0:
@@ -24,7 +25,7 @@ def attention(
 
     query = _load(q, q_strides, sample, head, start, tl.arange(0, BLOCK_M) < rows, BLOCK_M, D, TMA)
     scale = LOG2_E * D**-0.5
-    if PRECISION != "exact":
+    if q_scales is not None:
         scale *= tl.load(q_scales + (sample * heads + head) * query_slots + slot)
         k_scales += (sample * heads + head) * key_slots
 
@@ -36,23 +37,23 @@ def attention(
     total = tl.zeros((BLOCK_M,), tl.float32)
 
     # Each key block is looked up a turn early. In its own turn, it would take a pipeline stage away from k and v.
-    stop, column_stop, length, key_scale = key_block(first, listing, k_scales, BLOCK_N, PRECISION)
+    stop, column_stop, length, key_scale = key_block(first, listing, k_scales, BLOCK_N)
     for i in range(first, short):
         acc, peak, total = _accumulate(
-            acc, peak, total, query, scale * key_scale, source, stop, column_stop, None, D, BLOCK_N, PRECISION, TMA
+            acc, peak, total, query, scale * key_scale, source, stop, column_stop, None, D, BLOCK_N, TMA
         )
-        stop, column_stop, length, key_scale = key_block(i + 1, listing, k_scales, BLOCK_N, PRECISION)
+        stop, column_stop, length, key_scale = key_block(i + 1, listing, k_scales, BLOCK_N)
     # Only this loop masks. It takes the short blocks, then the text.
     for i in range(short, end + tl.cdiv(text, BLOCK_N)):
         valid = tl.arange(0, BLOCK_N) >= BLOCK_N - length
         acc, peak, total = _accumulate(
-            acc, peak, total, query, scale * key_scale, source, stop, column_stop, valid, D, BLOCK_N, PRECISION, TMA
+            acc, peak, total, query, scale * key_scale, source, stop, column_stop, valid, D, BLOCK_N, TMA
         )
-        stop, column_stop, length, key_scale = key_block(i + 1, listing, k_scales, BLOCK_N, PRECISION)
+        stop, column_stop, length, key_scale = key_block(i + 1, listing, k_scales, BLOCK_N)
 
     total = tl.where(total == 0, 1.0, total)  # No key was seen: the output is 0, and the peak is still -inf.
     acc *= (1 / total)[:, None]
-    if PRECISION == "fp8":
+    if v_scales is not None:
         acc *= tl.load(v_scales + (sample * heads + head) * D + tl.arange(0, D))[None, :]
         total /= FP8_LARGEST
     origin = (sample.to(tl.int64) * queries + start) * heads + head
@@ -64,18 +65,18 @@ def attention(
 @triton.jit
 def _accumulate(
     acc, peak, total, query, scale, source, stop, column_stop, valid,
-    D: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
+    D: tl.constexpr, BLOCK_N: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """One block of keys and values. `valid` is None for a full block."""
     k, v, k_strides, v_strides, sample, head = source
     keys = _load(k, k_strides, sample, head, stop - BLOCK_N, valid, BLOCK_N, D, TMA)
-    scores = tl.dot(query, keys.T, out_dtype=tl.int32 if PRECISION == "int8" else tl.float32).to(tl.float32)
+    scores = tl.dot(query, keys.T, out_dtype=tl.int32 if query.dtype == tl.int8 else tl.float32).to(tl.float32)
     if valid is not None:
         scores = tl.where(valid[None, :], scores, float("-inf"))
 
     dtype: tl.constexpr = v.dtype if TMA else v.dtype.element_ty
     weights, decay, new_peak, total = softmax_step(scores, scale, peak, total, dtype)
-    if PRECISION == "fp8":
+    if dtype == tl.float8e4nv:
         values = _load_transposed(v, v_strides, sample, head, column_stop - BLOCK_N, BLOCK_N, D, TMA)
         # fp8 tensor cores keep a short accumulator. An fma is an addition that Triton does not fold into the product.
         acc = tl.fma(acc, decay[:, None], tl.dot(fp8_operand(weights), values.T))

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ..precision import PRECISIONS
+
 HEAD_DIMS = (64, 128)
 SMALL_TILE = 64  # tokens
 
@@ -16,9 +18,14 @@ class Config(NamedTuple):
 
 
 def config_for(capability: tuple[int, int], precision: str) -> Config:
-    """Hopper's were within 3% of the fastest timed on an H200. The others have only been compiled."""
+    """Return the launch settings.
+
+    Hopper's were within 3% of the fastest timed on an H200. The others have only been compiled. int8-fp8 takes fp8's,
+    since its operands are as large.
+    """
     major, _ = capability
-    if major == 9 and precision == "fp8":
+    fp8_values = PRECISIONS[precision].values == "fp8"
+    if major == 9 and fp8_values:
         # Two small programs fit on a multiprocessor, where one's softmax overlaps the other's matrix products.
         return Config(block_m=64, block_n=128, warps=4, stages=3, descriptors=True)
     if major == 9:
@@ -27,7 +34,7 @@ def config_for(capability: tuple[int, int], precision: str) -> Config:
         return Config(block_m=128, block_n=64, warps=8, stages=3, descriptors=True)
     if major == 8 and precision == "exact":
         return Config(block_m=64, block_n=64, warps=4, stages=2)
-    if major == 12 and precision == "fp8":
+    if major == 12 and fp8_values:
         return Config(block_m=128, block_n=32, warps=8, stages=4)
     return Config(block_m=128, block_n=32, warps=8, stages=3)
 

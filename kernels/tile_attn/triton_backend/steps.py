@@ -32,12 +32,12 @@ def query_block(head_table, query_table, heads, text_blocks, video_blocks):
 
 
 @triton.jit
-def key_block(i, listing, k_scales, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr):
+def key_block(i, listing, k_scales, BLOCK_N: tl.constexpr):
     """Entry i of the table. From `end` on, the blocks of this sample's text follow, cut from its end like the rest."""
     key_table, end, video_keys, text, text_column_stop, key_slots = listing
     key, listed, behind = key_table + i * KEY_FIELDS, i < end, (i - end) * BLOCK_N
     stop, length = tl.load(key, listed, video_keys + text - behind), tl.load(key + 1, listed, text - behind)
-    scale = 1.0 if PRECISION == "exact" else tl.load(k_scales + tl.load(key + 2, listed, key_slots - 1))
+    scale = 1.0 if k_scales is None else tl.load(k_scales + tl.load(key + 2, listed, key_slots - 1))
     return stop, tl.load(key + 3, listed, text_column_stop - behind), length, scale
 
 
