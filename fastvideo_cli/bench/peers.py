@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import one_hot, pad, scaled_dot_product_attention
 
-from tile_attn import flash, sage, st_attn
+from tile_attn import flash, flash_sparse, sage, st_attn
 from tile_attn.backends import attend, check_plan, choose_backend
 from tile_attn.limits import capability
 from tile_attn.plan import Plan
@@ -70,8 +70,8 @@ def flex_on_flash(q: Tensor, k: Tensor, v: Tensor, plan: Plan) -> Run:
     flash_versions = flash.installed()[0]
     if 4 not in flash_versions or not q.is_cuda:
         raise ValueError("it needs flash-attn 4 and an NVIDIA GPU")
-    is_hopper = capability(q.device)[0] == 9
-    query_block = FLEX_BLOCK if is_hopper else 2 * FLEX_BLOCK
+    major, _ = capability(q.device)
+    query_block = flash_sparse.QUERY_BLOCKS.get(major, FLEX_BLOCK)
     mask = block_mask(plan, (query_block, FLEX_BLOCK), q.device)
     return _compiled_flex(q, k, v, mask, kernel_options={"BACKEND": "FLASH"})
 

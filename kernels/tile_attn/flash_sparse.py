@@ -1,4 +1,4 @@
-"""Windows and masks on the block-sparse kernel of flash-attn 4, which walks a table of 128 × 128 blocks.
+"""Windows and masks on the block-sparse kernel of flash-attn 4, which walks a table of blocks.
 
 Every tile must start on a block. Where tiles do not, q, k and v are copied with each tile padded to whole blocks, and
 the blocks that hold padded keys are masked. Text follows the last tile, and the kernel masks its tail by itself.
@@ -17,26 +17,35 @@ from torch.nn.utils.rnn import pad_sequence
 from . import flash
 from .dense import Result
 from .geometry import Tiles, Tiling, Triple, ceil_div
+from .limits import capability
 from .plan import Plan, seen_tiles, tile_rows
 from .portable import by_text_length
 
-BLOCK = 128
-LARGEST_PADDING = 1.25  # padded rows over real ones; beyond it, the portable kernel wastes less
+KEY_BLOCK = 128
+# By major compute capability. Data-centre Blackwell takes two sets of 128 queries through one list of key blocks, so
+# that the softmax of one overlaps the products of the other.
+QUERY_BLOCKS = {9: 128, 10: 256, 11: 256, 12: 128}
+# Padded rows over real ones; beyond these, another kernel wastes less. A tile of 384 queries takes two blocks of 256.
+LARGEST_KEY_PADDING = 1.25
+LARGEST_QUERY_PADDING = 1.5
 
 
-def fits(plan: Plan, capability: tuple[int, int]) -> bool:
-    """Hopper only: on Blackwell the kernel takes 256 queries at once, which would not divide a tile's 384."""
+def fits(plan: Plan, generation: tuple[int, int]) -> bool:
+    """Return whether the kernel is installed, serves this GPU, and would spend little of its work on padding."""
     versions, _ = flash.installed()
-    if 4 not in versions or capability[0] != 9:
+    major, _ = generation
+    if 4 not in versions or major not in QUERY_BLOCKS:
         return False
     if not plan.video_queries or not plan.video_keys:
         return False
-    padded_rows = _blocks(plan.tiling, None).rows
-    return padded_rows <= LARGEST_PADDING * plan.tiling.tokens
+    key_padding = _blocks(plan.tiling, None, KEY_BLOCK).rows / plan.tiling.tokens
+    query_padding = _blocks(plan.tiling, None, QUERY_BLOCKS[major]).rows / plan.tiling.tokens
+    return key_padding <= LARGEST_KEY_PADDING and query_padding <= LARGEST_QUERY_PADDING
 
 
 def is_padded(plan: Plan) -> bool:
-    return bool(_blocks(plan.tiling, plan.key_tiles).short)
+    """Return whether the keys are padded, which takes a variant of the kernel that masks them."""
+    return bool(_blocks(plan.tiling, plan.key_tiles, KEY_BLOCK).short)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
@@ -44,11 +53,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Res
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Result:
-    query_padding = _padding(plan.tiling, plan.query_tiles, plan.text_queries, q.device)
-    key_padding = _padding(plan.tiling, plan.key_tiles, plan.longest_text, q.device)
+    query_block = _query_block(q.device)
+    query_padding = _padding(plan.tiling, plan.query_tiles, plan.text_queries, query_block, q.device)
+    key_padding = _padding(plan.tiling, plan.key_tiles, plan.longest_text, KEY_BLOCK, q.device)
     tables = _mask_tables(plan, q.device) if plan.mask else _block_tables(plan, q.device)
     block_sparsity = import_module("flash_attn.cute.block_sparsity")
-    options = {"block_sparse_tensors": block_sparsity.BlockSparseTensorsTorch(*tables, block_size=(BLOCK, BLOCK))}
+    sparsity = block_sparsity.BlockSparseTensorsTorch(*tables, block_size=(query_block, KEY_BLOCK))
+    options = {"block_sparse_tensors": sparsity}
     if query_padding:
         q = q.index_select(1, query_padding.sources)
     if key_padding:
@@ -63,33 +74,31 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, return_lse: bool) -> Re
     return out, lse
 
 
+def _query_block(device: torch.device) -> int:
+    major, _ = capability(device)
+    return QUERY_BLOCKS[major]
+
+
 @dataclass(frozen=True)
 class _Blocks:
     of_tile: dict[int, range]
     short: frozenset[int]
     """The blocks that end in padding."""
     count: int
-
-    @property
-    def rows(self) -> int:
-        return self.count * BLOCK
+    rows: int
 
 
 @lru_cache(maxsize=256)
-def _blocks(tiling: Tiling, tiles: Tiles) -> _Blocks:
+def _blocks(tiling: Tiling, tiles: Tiles, size: int) -> _Blocks:
     of_tile = {}
     short = set()
     count = 0
     for tile, rows in tile_rows(tiling, tiles).items():
-        of_tile[tile] = range(count, count + _block_count(len(rows)))
+        of_tile[tile] = range(count, count + ceil_div(len(rows), size))
         count = of_tile[tile].stop
-        if len(rows) % BLOCK:
+        if len(rows) % size:
             short.add(count - 1)
-    return _Blocks(of_tile, frozenset(short), count)
-
-
-def _block_count(rows: int) -> int:
-    return ceil_div(rows, BLOCK)
+    return _Blocks(of_tile, frozenset(short), count, count * size)
 
 
 class _Padding(NamedTuple):
@@ -101,14 +110,14 @@ class _Padding(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _padding(tiling: Tiling, tiles: Tiles, text: int, device: torch.device) -> _Padding | None:
+def _padding(tiling: Tiling, tiles: Tiles, text: int, block: int, device: torch.device) -> _Padding | None:
     """None if every tile is whole blocks already."""
-    blocks = _blocks(tiling, tiles)
+    blocks = _blocks(tiling, tiles, block)
     if not blocks.short:
         return None
     is_real = torch.zeros(blocks.rows + text, dtype=torch.int32, device="cpu")
     for tile, rows in tile_rows(tiling, tiles).items():
-        start = blocks.of_tile[tile].start * BLOCK
+        start = blocks.of_tile[tile].start * block
         is_real[start : start + len(rows)] = 1
     is_real[blocks.rows :] = 1
     places = is_real.nonzero()[:, 0]
@@ -129,13 +138,13 @@ class _Table(NamedTuple):
 def _block_tables(plan: Plan, device: torch.device) -> list[Tensor]:
     """The kernel's four tables: for each head and query block, its masked and its full key blocks, and their counts."""
     has_text_queries = plan.text_queries > 0
-    text_key_blocks = _block_count(plan.longest_text)
+    text_key_blocks = ceil_div(plan.longest_text, KEY_BLOCK)
     by_window = [
         _window_tables(plan.tiling, window, plan.query_tiles, plan.key_tiles, has_text_queries, text_key_blocks, device)
         for window in plan.heads
     ]
     windows = _window_of_head(tuple(plan.heads.values()), device)[:, None]
-    columns = _column_of_block(plan.tiling, plan.query_tiles, _block_count(plan.text_queries), device)
+    columns = _column_of_block(plan.tiling, plan.query_tiles, plan.text_queries, _query_block(device), device)
     tensors = []
     for tables in zip(*by_window):  # the masked ones, then the full ones
         counts = torch.stack([table.counts for table in tables])
@@ -147,10 +156,11 @@ def _block_tables(plan: Plan, device: torch.device) -> list[Tensor]:
 def _mask_tables(plan: Plan, device: torch.device) -> list[Tensor]:
     """The same from a tile mask, on the device."""
     assert plan.mask is not None
-    tile_of_block, is_short = _key_blocks(plan.tiling, plan.key_tiles, _block_count(plan.longest_text), device)
+    text_key_blocks = ceil_div(plan.longest_text, KEY_BLOCK)
+    tile_of_block, is_short = _key_blocks(plan.tiling, plan.key_tiles, text_key_blocks, device)
     # The text is one more tile, of queries and of keys, which sees all and which all see.
     seen = pad(plan.mask.booleans(plan.tiling), (0, 1, 0, 1), value=True).index_select(3, tile_of_block)
-    columns = _column_of_block(plan.tiling, plan.query_tiles, _block_count(plan.text_queries), device)
+    columns = _column_of_block(plan.tiling, plan.query_tiles, plan.text_queries, _query_block(device), device)
     tensors = []
     for listed in (seen & is_short, seen & ~is_short):
         counts = listed.sum(3, dtype=torch.int32)
@@ -162,7 +172,7 @@ def _mask_tables(plan: Plan, device: torch.device) -> list[Tensor]:
 @lru_cache(maxsize=64)
 def _key_blocks(tiling: Tiling, tiles: Tiles, text_blocks: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each block's tile, and whether it ends in padding. The text's come last, as one more tile."""
-    keys = _blocks(tiling, tiles)
+    keys = _blocks(tiling, tiles, KEY_BLOCK)
     tile_of_block = [tile for tile, blocks in keys.of_tile.items() for _ in blocks] + [tiling.count] * text_blocks
     is_short = [block in keys.short for block in range(len(tile_of_block))]
     numbers, flags = (torch.tensor(x, device="cpu").to(device, non_blocking=True) for x in (tile_of_block, is_short))
@@ -177,10 +187,10 @@ def _window_of_head(heads_of_window: tuple[tuple[int, ...], ...], device: torch.
 
 
 @lru_cache(maxsize=64)
-def _column_of_block(tiling: Tiling, query_tiles: Tiles, text_blocks: int, device: torch.device) -> Tensor:
+def _column_of_block(tiling: Tiling, query_tiles: Tiles, text: int, block: int, device: torch.device) -> Tensor:
     """For each query block, its column in a `_Table`."""
-    blocks_per_tile = [len(blocks) for blocks in _blocks(tiling, query_tiles).of_tile.values()]
-    blocks_per_column = torch.tensor([*blocks_per_tile, text_blocks], device="cpu")
+    blocks_per_tile = [len(blocks) for blocks in _blocks(tiling, query_tiles, block).of_tile.values()]
+    blocks_per_column = torch.tensor([*blocks_per_tile, ceil_div(text, block)], device="cpu")
     return torch.repeat_interleave(blocks_per_column).to(device, non_blocking=True)
 
 
@@ -195,7 +205,7 @@ def _window_tables(
     device: torch.device,
 ) -> tuple[_Table, _Table]:
     """The masked key blocks, and the full ones."""
-    keys = _blocks(tiling, key_tiles)
+    keys = _blocks(tiling, key_tiles, KEY_BLOCK)
     seen = list(seen_tiles(tiling, window, query_tiles, key_tiles).values())
     if has_text_queries:
         seen.append(tuple(keys.of_tile))

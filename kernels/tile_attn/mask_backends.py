@@ -12,6 +12,7 @@ from .geometry import Tiling
 from .limits import Use, capability, refusal
 from .optional import Broken, Unusable, notice
 from .plan import Plan
+from .precision import check_precision
 from .triton_backend.configs import SMALL_TILE
 
 
@@ -20,6 +21,7 @@ def choose_mask_backend(
     name: str, device: torch.device, dtype: torch.dtype, head_dim: int, tiling: Tiling, precision: str = "exact"
 ) -> str:
     """As `choose_backend`, for masks over `tiling`."""
+    check_precision(precision)
     use = Use(device, dtype, head_dim, precision)
     if name == "auto":
         return _auto(use, tiling)
@@ -52,7 +54,8 @@ def _obstacle(name: str, use: Use, tiling: Tiling) -> Unusable | None:
     whole = Plan(tiling, (tiling.tiles,))
     if name == "flash" and not flash_sparse.fits(whole, capability(use.device)):
         return Unusable(
-            f"a tile mask needs version 4, a Hopper GPU, and tiles that fill blocks of {flash_sparse.BLOCK}"
+            "a tile mask needs version 4, a Hopper or Blackwell GPU, and tiles that fill blocks of "
+            f"{flash_sparse.KEY_BLOCK} (on data-centre Blackwell, of {flash_sparse.QUERY_BLOCKS[10]})"
         )
     if name == "flash":
         return _failed_check(name, use, trials.CROWDED if flash_sparse.is_padded(whole) else trials.WHOLE_BLOCKS)

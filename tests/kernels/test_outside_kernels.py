@@ -12,7 +12,7 @@ import torch
 from hypothesis import assume, given
 
 from tests.support.tile_oracle import assert_matches, examples, expected, inputs, masked, plans
-from tile_attn import backends, flash, flash_sparse, mask_backends, sage, st_attn, trials, tuning
+from tile_attn import backends, correction, flash, flash_sparse, mask_backends, sage, st_attn, trials, tuning
 from tile_attn.backends import attend, backend_status, check_plan, choose_backend
 from tile_attn.geometry import Tiling
 from tile_attn.plan import Plan
@@ -46,28 +46,31 @@ def flash_3(q, k, v, softmax_scale=None, causal=False, *, return_attn_probs=Fals
     return (out, lse) if return_attn_probs else out
 
 
-def listed_keys(counts, blocks, size, queries, keys):
+def listed_keys(counts, blocks, query_block, size, queries, keys):
     """Booleans [1, heads, queries, keys], from one of flash-attn 4's two tables."""
     assert counts.dtype == blocks.dtype == torch.int32 and counts.is_contiguous() and blocks.is_contiguous()
-    assert counts.shape[2] == -(-queries // size) and 0 < blocks.shape[3] <= -(-keys // size)
+    assert counts.shape[2] == -(-queries // query_block) and 0 < blocks.shape[3] <= -(-keys // size)
     listed = torch.arange(blocks.shape[-1]) < counts[..., None]
     mask = ((blocks[..., None] == torch.arange(keys) // size) & listed[..., None]).any(-2)
-    return mask.repeat_interleave(size, 2)[:, :, :queries]
+    return mask.repeat_interleave(query_block, 2)[:, :, :queries]
 
 
 def flash_4(q, k, v, qv=None, *, mask_mod=None, aux_tensors=None, block_sparse_tensors=None, return_lse=False):
     if block_sparse_tensors is None:
         out, lse = plain(q, k, v)
         return out, lse if return_lse else None
-    tables, shape = block_sparse_tensors, (block_sparse_tensors.block_size[0], q.shape[1], k.shape[1])
+    tables, shape = block_sparse_tensors, (*block_sparse_tensors.block_size, q.shape[1], k.shape[1])
+    query_block, key_block = tables.block_size
+    if torch.cuda.get_device_capability(q.device)[0] in (10, 11) and query_block % (2 * key_block):
+        raise ValueError("The real kernel takes two tiles of queries at once on these GPUs.")
     partial = listed_keys(tables.mask_block_cnt, tables.mask_block_idx, *shape)
     full = listed_keys(tables.full_block_cnt, tables.full_block_idx, *shape)
     assert not (partial & full).any()
     if mask_mod:
         partial = partial & mask_mod(0, 0, 0, [torch.arange(k.shape[1])], None, aux_tensors)
-    if k.shape[1] % shape[0]:  # The real kernel masks the sequence's end only in the last block of a list.
+    if k.shape[1] % key_block:  # The real kernel masks the sequence's end only in the last block of a list.
         last = tables.full_block_idx.gather(3, tables.full_block_cnt[..., None].long() - 1)
-        assert (last == k.shape[1] // shape[0]).all()
+        assert (last == k.shape[1] // key_block).all()
     out, lse = plain(q, k, v, partial | full)
     return out.nan_to_num(), lse if return_lse else None
 
@@ -98,20 +101,29 @@ def test_each_generation_takes_its_own_flash_version(install):
 
 @pytest.fixture
 def block_sparse(hopper, install, monkeypatch):
-    """flash-attn 4, with blocks of 4 tokens. The result lists the options of its calls."""
+    """Install flash-attn 4, with 4 tokens in place of 128. The result lists the options of its calls."""
     calls = []
     install("flash_attn.cute", flash_attn_func=lambda *a, **options: calls.append(options) or flash_4(*a, **options))
     install("flash_attn.cute.block_sparsity", BlockSparseTensorsTorch=BlockSparseTensorsTorch)
     install("flash_attn.cute.utils", scalar_to_ssa=lambda value, kind: value)
     install("cutlass", cute=SimpleNamespace(jit=lambda function: function), Boolean=bool)
-    monkeypatch.setattr(flash_sparse, "BLOCK", 4)
+    monkeypatch.setattr(flash_sparse, "KEY_BLOCK", flash_sparse.KEY_BLOCK // 32)
+    query_blocks = {major: size // 32 for major, size in flash_sparse.QUERY_BLOCKS.items()}
+    monkeypatch.setattr(flash_sparse, "QUERY_BLOCKS", query_blocks)
     monkeypatch.setattr(trials, "CROWDED", PLAN)
     monkeypatch.setattr(trials, "WHOLE_BLOCKS", WHOLE)
     yield calls
     sys.modules.pop("tile_attn.flash_mask", None)
 
 
-def test_the_block_tables_of_flash_4_are_the_mask_of_any_plan(block_sparse):
+def pretend_generation(monkeypatch, generation):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: generation)
+
+
+@pytest.mark.parametrize("generation", [(9, 0), (10, 0)])
+def test_the_block_tables_of_flash_4_are_the_mask_of_any_plan(block_sparse, monkeypatch, generation):
+    pretend_generation(monkeypatch, generation)
+
     @examples(60)
     @given(plans(tiles=(2, 3, 5)))
     def check(plan):
@@ -122,7 +134,10 @@ def test_the_block_tables_of_flash_4_are_the_mask_of_any_plan(block_sparse):
     check()
 
 
-def test_the_block_tables_of_flash_4_follow_a_tile_mask(block_sparse):
+@pytest.mark.parametrize("generation", [(9, 0), (10, 0)])
+def test_the_block_tables_of_flash_4_follow_a_tile_mask(block_sparse, monkeypatch, generation):
+    pretend_generation(monkeypatch, generation)
+
     @examples(40)
     @given(plans(tiles=(2, 3, 3)))
     def check(plan):
@@ -131,6 +146,54 @@ def test_the_block_tables_of_flash_4_follow_a_tile_mask(block_sparse):
         assert_matches(attend(*problem, "flash", return_lse=True), expected(*problem))
 
     check()
+
+
+@pytest.mark.parametrize("generation", [(10, 0), (10, 3), (11, 0), (12, 0)])
+def test_blackwell_takes_the_block_sparse_kernel_for_windows_and_masks(block_sparse, monkeypatch, notices, generation):
+    pretend_generation(monkeypatch, generation)
+    windowed = replace(WHOLE, tiling=Tiling((2, 4, 12), (2, 2, 3)))  # three blocks of keys to a tile, as by default
+    assert mask_backends.choose_mask_backend("flash", CPU, torch.float32, 16, windowed.tiling) == "flash"
+    for plan in (windowed, masked(windowed, with_means=True)):
+        block_sparse.clear()
+        problem = *inputs(plan), plan
+        assert_matches(attend(*problem, "flash", return_lse=True), expected(*problem))
+        assert "block_sparse_tensors" in block_sparse[-1] and "mask_mod" not in block_sparse[-1]
+    assert not notices
+
+
+@pytest.mark.parametrize(("factor", "chosen"), [(1, "flash"), (1.1, "triton")])
+def test_a_mask_on_blackwell_goes_to_triton_only_if_flash_4_fails_its_check(
+    block_sparse, install, monkeypatch, notices, factor, chosen
+):
+    def flash_attn_func(q, k, v, **options):
+        return flash_4(q, k, v * factor if "block_sparse_tensors" in options else v, **options)
+
+    pytest.importorskip("triton")
+    pretend_generation(monkeypatch, (10, 0))
+    install("flash_attn.cute", flash_attn_func=flash_attn_func)
+    monkeypatch.setattr(backends, "_triton", lambda q, k, v, plan, *_: expected(q, k, v, plan))
+    monkeypatch.setattr(backends, "_correction", lambda backend, use: correction.correct)
+    monkeypatch.setattr(mask_backends, "dense_backend", lambda use: "sdpa")
+    monkeypatch.setattr(trials, "SMALL_TILES", PLAN)
+    monkeypatch.setattr(trials, "random_inputs", lambda plan, head_dim, dtype, device: inputs(plan, head_dim))
+    monkeypatch.setattr(trials, "with_random_mask", lambda plan, head_dim, device: masked(plan, head_dim))
+    assert mask_backends.choose_mask_backend("auto", GPU, torch.float32, 64, WHOLE.tiling) == chosen
+    assert any("flash for tile masks" in notice for notice in notices) == (chosen == "triton")
+
+
+@pytest.mark.parametrize(
+    ("grid", "tile_size", "majors"),
+    [
+        ((21, 45, 80), (6, 8, 8), [9, 10, 11, 12]),
+        ((21, 30, 52), (6, 8, 8), [9, 10, 11, 12]),
+        ((20, 48, 80), (2, 8, 8), [9, 12]),
+        ((20, 48, 80), (4, 4, 4), []),
+    ],
+)
+def test_real_tiles_fit_flash_4_unless_padding_would_waste_it(install, grid, tile_size, majors):
+    install("flash_attn.cute", flash_attn_func=flash_4)
+    plan = Plan(Tiling(grid, tile_size), ((3, 3, 3),))
+    assert [major for major in range(8, 14) if flash_sparse.fits(plan, (major, 0))] == majors
 
 
 def test_a_mask_needs_flash_4_and_tiles_that_fill_its_blocks(block_sparse, install):
@@ -285,6 +348,7 @@ def test_the_status_gives_each_reason():
     [
         ("triton", (7, 5), torch.float16, 128, "exact", "8.0 or later"),
         ("triton", (8, 0), torch.bfloat16, 128, "fp8", "8.9 or later"),
+        ("triton", (8, 6), torch.bfloat16, 128, "int8-fp8", "8.9 or later for int8-fp8"),
         ("triton", (9, 0), torch.float32, 128, "exact", "bf16 or fp16"),
         ("triton", (9, 0), torch.bfloat16, 72, "exact", "64 or 128"),
         ("flash", (9, 0), torch.bfloat16, 128, "int8", "precision exact"),
