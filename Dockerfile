@@ -1,15 +1,20 @@
 # `fastvideo serve` for a machine with NVIDIA GPUs. docs/server.md says how to run it.
 FROM python:3.11-slim
 
-# Triton and --compile build small launchers at run time. Torch's wheels bring CUDA itself.
+# Compiling at run time needs a C compiler, and Python.h, which the base image has. Torch's wheels bring CUDA itself.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 
-# Choose a release that is built for your driver's CUDA version.
-ARG TORCH=torch==2.13.0
-RUN pip install --no-cache-dir "$TORCH"
+RUN pip install --no-cache-dir uv
+
+# A build sees no driver, so name the CUDA version that yours runs. cu130 needs driver 580.
+ARG TORCH_BACKEND=cu130
+ARG TORCH=torch
+COPY pyproject.toml /src/
+RUN uv pip install --system --no-cache --compile-bytecode --torch-backend "$TORCH_BACKEND" \
+    --requirements /src/pyproject.toml --extra flash4 "$TORCH"
 
 COPY . /src
-RUN pip install --no-cache-dir /src && rm -rf /src
+RUN pip install --no-cache-dir --no-deps /src && rm -rf /src
 
 RUN useradd --uid 1000 --create-home --home-dir /data fastvideo
 USER fastvideo
