@@ -26,7 +26,7 @@ def load_on_pretend_gpus(folder):
     """The groups' exchanges before the free memory is first read, and NCCL's priority as each group starts."""
     pretend_cuda.install()
     os.environ.pop("TORCH_NCCL_HIGH_PRIORITY", None)
-    seen, before_reading, priorities = collectives.watch(late=True), [], set()
+    seen, before_reading, priorities = collectives.watch(), [], set()
     free_memory, init_device_mesh = devices.free_memory, dist.init_device_mesh
 
     def read_memory(device):
