@@ -18,6 +18,7 @@ from fastvideo_cli.weights.lora import LoraDelta
 from fastvideo_cli.weights.packed import PackedLinear, QuantizedWeight, to_fp8
 from fastvideo_cli.weights.products import FORMATS
 from fastvideo_cli.weights.quantized import quantize_linear
+from fastvideo_cli.weights.readers import Readers, Weight
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
@@ -36,12 +37,12 @@ class WeightSpec:
     gates: Sequence[str] = ()  # the names of the tensors of VSA's gates
 
 
-def empty_model(config: Mapping[str, Any]) -> "ModelMixin":
+def empty_model(config: Mapping[str, Any], library: str = "diffusers") -> "ModelMixin":
     """Parameters on the meta device; buffers, which a checkpoint may not hold, on the CPU."""
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
-        model = from_config(config)
+        model = from_config(config, library)
     return model.eval().requires_grad_(False)
 
 
@@ -59,29 +60,38 @@ def check_shapes(expected: Mapping[str, torch.Size], weights: Weights) -> None:
             )
 
 
-def _load_tensor(
-    stored: Tensor | QuantizedWeight, deltas: Sequence[LoraDelta], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """A plain tensor with the LoRA deltas merged in. They are summed in fp32, so the result is rounded once."""
-    merge_dtype = torch.float32 if deltas else dtype
-    if isinstance(stored, QuantizedWeight):
-        tensor = stored.to(device).unpack(merge_dtype)
-    else:
-        tensor = stored.to(device, merge_dtype, copy=True)
+def _merged(weight: Weight, deltas: Sequence[LoraDelta], merge_dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a plain tensor on `device`, with the LoRA deltas added."""
+    tensor = weight.to(device).unpack(merge_dtype) if isinstance(weight, QuantizedWeight) else weight.to(device)
     for delta in deltas:
         delta.add_to(tensor)
-    return tensor.to(dtype)
+    return tensor
 
 
-def _load_packed_linear(
-    weight: QuantizedWeight, bias: Tensor | None, deltas: Sequence[LoraDelta], dtype: torch.dtype, device: torch.device
+def _packed_linear(
+    weight: QuantizedWeight, bias: Tensor | None, deltas: Sequence[LoraDelta], dtype: torch.dtype
 ) -> PackedLinear:
     """Several LoRAs become one, by concatenating their factors along the rank."""
     if not deltas:
-        return PackedLinear(weight.to(device), bias)
-    factors = [delta.factors(device, dtype) for delta in deltas]
+        return PackedLinear(weight, bias)
+    factors = [delta.factors(weight.data.device, dtype) for delta in deltas]
     ups, downs = zip(*factors)
-    return PackedLinear(weight.to(device), bias, down=torch.cat(downs), up=torch.cat(ups, dim=1))
+    return PackedLinear(weight, bias, down=torch.cat(downs), up=torch.cat(ups, dim=1))
+
+
+def dtype_of(name: str, model: "ModelMixin", dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that diffusers gives this tensor of a model in `dtype`."""
+    needs_fp32 = set(name.split(".")) & set(model._keep_in_fp32_modules or ())
+    return torch.float32 if needs_fp32 else dtype
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    """Replace the parameter or buffer of this name."""
+    module_name, _, attribute = name.rpartition(".")
+    module = model.get_submodule(module_name)
+    if isinstance(getattr(module, attribute), nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    setattr(module, attribute, tensor)
 
 
 def load_tensors(
@@ -91,26 +101,25 @@ def load_tensors(
     dtype: torch.dtype,
     device: torch.device,
     keep_quantized: bool = False,
+    readers: Readers | None = None,
 ) -> None:
-    """Load the named tensors into an empty model.
+    """Load the named tensors into an empty model. Without `readers`, this process reads them whole.
 
     With `keep_quantized`, a linear layer whose stored weight is quantized becomes a `PackedLinear`.
     """
-    state_dict = spec.weights.open()
-    fp32_modules = set(model._keep_in_fp32_modules or ())
-    for name in sorted(names):  # a layer's bias comes before its weight, so a PackedLinear can take it over
-        module_name, _, attribute = name.rpartition(".")
+    readers = readers or Readers(Mesh(device))
+    # A layer's bias sorts before its weight, so a PackedLinear can take it over.
+    dtypes = {name: dtype_of(name, model, dtype) for name in sorted(names)}
+    # LoRA deltas are summed in fp32, so the result is rounded once.
+    merge_dtypes = {name: torch.float32 if spec.lora_deltas.get(name) else dtypes[name] for name in dtypes}
+    for name, weight in readers.read(spec.weights, merge_dtypes):
+        module_name = name.rpartition(".")[0]
         module = model.get_submodule(module_name)
-        stored = state_dict[name]
         deltas = spec.lora_deltas.get(name, [])
-        if keep_quantized and isinstance(stored, QuantizedWeight) and isinstance(module, nn.Linear):
-            model.set_submodule(module_name, _load_packed_linear(stored, module.bias, deltas, dtype, device))
-            continue
-        needs_fp32 = any(segment in fp32_modules for segment in name.split("."))
-        tensor = _load_tensor(stored, deltas, torch.float32 if needs_fp32 else dtype, device)
-        if isinstance(getattr(module, attribute), nn.Parameter):
-            tensor = nn.Parameter(tensor, requires_grad=False)
-        setattr(module, attribute, tensor)
+        if keep_quantized and isinstance(weight, QuantizedWeight) and isinstance(module, nn.Linear):
+            model.set_submodule(module_name, _packed_linear(weight, module.bias, deltas, dtype))
+        else:
+            set_tensor(model, name, _merged(weight, deltas, merge_dtypes[name], device).to(dtypes[name]))
 
 
 def fuse_projections(attn: "Attention") -> None:
@@ -160,7 +169,7 @@ def _shard(module: nn.Module, mesh: Mesh) -> None:
     fully_shard(module, mesh=mesh.weights, reshard_after_forward=True)
 
 
-def _move_buffers(model: nn.Module, device: torch.device) -> None:
+def move_buffers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -183,19 +192,23 @@ def build_transformer(
     storage_device: torch.device,
     store: Callable[[nn.Module], object] = nn.Module.cpu,
 ) -> "ModelMixin":
-    """The weights are kept on `storage_device`: the rank's device, or the CPU, to which `store` moves each block."""
+    """Every rank of the replica calls this.
+
+    The weights are kept on `storage_device`: the rank's device, or the CPU, to which `store` moves each block.
+    """
+    readers = Readers.of_replica(mesh)
     model = empty_model(spec.config)
     add_gates(model, family, spec.gates)
     dtype = DTYPES[settings.dtype]
     names = list(model.state_dict())
     outside_blocks = [name for name in names if name.split(".")[0] not in family.block_lists]
-    load_tensors(model, outside_blocks, spec, dtype, storage_device)
-    _move_buffers(model, storage_device)
+    load_tensors(model, outside_blocks, spec, dtype, storage_device, readers=readers)
+    move_buffers(model, storage_device)
     for block_list in family.block_lists:
         for index, block in enumerate(getattr(model, block_list)):
             in_block = [name for name in names if name.startswith(f"{block_list}.{index}.")]
             # Merging and quantizing are faster on the rank's device, wherever the block is stored afterwards.
-            load_tensors(model, in_block, spec, dtype, mesh.device, keep_quantized=True)
+            load_tensors(model, in_block, spec, dtype, mesh.device, keep_quantized=True, readers=readers)
             _fuse_and_quantize(block, family, settings)
             if settings.shard_weights:
                 _shard(block, mesh)

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import Checkpoint, read_json
 from fastvideo_cli.models.component import Component
-from fastvideo_cli.weights.build import empty_model
-from fastvideo_cli.weights.files import component_class, map_tensors, stored_in
+from fastvideo_cli.weights.build import dtype_of, empty_model, move_buffers, set_tensor
+from fastvideo_cli.weights.casting import CastOnDevice, upload
+from fastvideo_cli.weights.files import MappedFiles, component_class, map_tensors, stored_in, weight_files
 from fastvideo_cli.weights.packed import QuantizedWeight
 from fastvideo_cli.weights.single_file import read_tensors
 from fastvideo_cli.weights.unused import announce_unused
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
+    from transformers import PreTrainedConfig
 
 Config = Mapping[str, Any]
 # What the transformer and the sizes depend on, so that a replacement must have them too.
@@ -45,14 +49,13 @@ def load_model(
     try:
         if source.is_dir():
             _check_interface(source, config)
-            variant = stored_in(source, component.library).variant
-            return _from_pretrained(component, source, source, variant=variant, dtype=dtype, device_map={"": device})
+            return _from_folder(component, source, dtype, device)
         return _from_file(component, source, config, dtype, device)
     except (torch.OutOfMemoryError, InputError):
         raise
     except KeyError as name:
         raise InputError(f"The weights in {source} lack the tensor {name}.") from None
-    except (ValueError, RuntimeError, OSError) as error:
+    except (ValueError, RuntimeError, OSError, SafetensorError) as error:
         raise InputError(f"The weights in {source} do not match the model's config: {error!s:.600}") from None
 
 
@@ -63,11 +66,30 @@ def _check_interface(folder: Path, expected: Config) -> None:
             raise InputError(f"{folder} has {key} {own[key]}, but this model needs {expected[key]}.")
 
 
+def _class_of(component: Component) -> Any:
+    return component_class(component.library, component.class_name)
+
+
+def _from_folder(component: Component, folder: Path, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """Both libraries would cast on the host. That is left to diffusers only for what is stored in 16 bits."""
+    stored = MappedFiles(weight_files(folder, component.library))
+    stored_dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
+    variant = stored_in(folder, component.library).variant
+    if device.type != "cpu" and stored_dtypes != {dtype}:
+        if component.library == "transformers":
+            config = _class_of(component).config_class.from_pretrained(folder)
+            return _encoder_from(component, folder, stored, config, dtype, device)
+        if stored_dtypes == {torch.float32}:
+            mapped = _from_pretrained(component, folder, folder, variant=variant, dtype=torch.float32)
+            return _uploaded(mapped, device, partial(dtype_of, model=mapped, dtype=dtype))
+    return _from_pretrained(component, folder, folder, variant=variant, dtype=dtype, device_map={"": device})
+
+
 def _from_pretrained(component: Component, folder: Path | None, source: Path, **options: Any) -> nn.Module:
-    """By its library's own loader."""
+    """Load it by its library's own loader."""
     if component.library == "transformers":
         options["use_kernels"] = False  # or on a GPU it would fetch kernels from the Hub, and run them
-    model, loading_info = component_class(component.library, component.class_name).from_pretrained(
+    model, loading_info = _class_of(component).from_pretrained(
         folder, use_safetensors=True, output_loading_info=True, **options
     )
     if missing := sorted(loading_info["missing_keys"]):
@@ -77,15 +99,37 @@ def _from_pretrained(component: Component, folder: Path | None, source: Path, **
 
 
 def _from_file(component: Component, path: Path, config: Config, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    kind = component_class(component.library, component.class_name)
     if component.weight_file:
-        model = kind.from_tensors(map_tensors(path), config)
+        model = _class_of(component).from_tensors(map_tensors(path), config)
     elif component.library == "transformers":
-        options = {"config": kind.config_class.from_dict(dict(config)), "dtype": dtype, "device_map": {"": device}}
-        return _from_pretrained(component, None, path, state_dict=_unpacked(path, dtype), **options)
+        encoder_config = _class_of(component).config_class.from_dict(dict(config))
+        return _encoder_from(component, path, _unpacked(path, dtype), encoder_config, dtype, device)
     else:
         model = _vae_from(path, config, dtype)
-    return nn.Module.to(model, device, dtype).eval().requires_grad_(False)
+    return nn.Module.to(_uploaded(model, device, lambda _name: dtype), dtype).eval()
+
+
+def _encoder_from(
+    component: Component,
+    source: Path,
+    stored: Mapping[str, Tensor],
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> nn.Module:
+    if device.type != "cpu":
+        stored = {name: tensor.as_subclass(CastOnDevice) for name, tensor in stored.items()}
+    options = {"config": config, "state_dict": stored, "dtype": dtype, "device_map": {"": device}}
+    return _from_pretrained(component, None, source, **options)
+
+
+def _uploaded(model: nn.Module, device: torch.device, dtype_by_name: Callable[[str], torch.dtype]) -> nn.Module:
+    """Move a model whose tensors are as they were stored, and cast each on the device."""
+    for name, tensor in model.state_dict().items():
+        dtype = dtype_by_name(name) if tensor.is_floating_point() else tensor.dtype
+        set_tensor(model, name, upload(tensor, device, dtype))
+    move_buffers(model, device)
+    return model
 
 
 def _unpacked(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:

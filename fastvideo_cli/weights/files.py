@@ -32,11 +32,11 @@ def download(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
     try:
         fetch_model(checkpoint, replaced)
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        if not _is_complete(checkpoint, replaced):
+        if not is_complete(checkpoint, replaced):
             raise hub_error(checkpoint.source, error) from None
 
 
-def _is_complete(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
+def is_complete(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:
     try:
         check_components(checkpoint, replaced)
     except InputError:
@@ -97,9 +97,9 @@ def component_class(library: str, name: str) -> Any:
         raise InputError(f"The model needs {name}, which this version of {library} lacks.") from None
 
 
-def from_config(config: Mapping[str, Any]) -> Any:
+def from_config(config: Mapping[str, Any], library: str = "diffusers") -> Any:
     """A component in diffusers' manner. If it has weights, they are not trained."""
-    return component_class("diffusers", config["_class_name"]).from_config(dict(config))
+    return component_class(library, config["_class_name"]).from_config(dict(config))
 
 
 class MappedFiles(Mapping[str, Tensor]):
