@@ -222,7 +222,7 @@ Lightricks/LTX-2:
       video_connector_num_attention_heads: 30, video_connector_attention_head_dim: 128,
       audio_connector_num_attention_heads: 30, audio_connector_attention_head_dim: 128}
     audio_vae: {_class_name: AutoencoderKLLTX2Audio}
-    vocoder: {output_sampling_rate: 24000}
+    vocoder: {_class_name: LTX2Vocoder, output_sampling_rate: 24000}
 diffusers/LTX-2.3-Diffusers:
   preset: ltx-2.3
   was_refused: true
@@ -233,7 +233,7 @@ diffusers/LTX-2.3-Diffusers:
     connectors: {<<: *ltx-2-connectors, per_modality_projections: true, video_connector_num_attention_heads: 32,
       audio_connector_num_attention_heads: 32, audio_connector_attention_head_dim: 64, video_connector_num_layers: 8,
       audio_connector_num_layers: 8}
-    vocoder: {output_sampling_rate: 48000}
+    vocoder: {_class_name: LTX2VocoderWithBWE, output_sampling_rate: 48000}
 Lightricks/LTX-2.5-Diffusers:
   preset: ltx-2.5
   was_refused: true

@@ -8,22 +8,18 @@ text encoder layers. One shard, of at most 5 GB, is in memory at a time.
 """
 
 import argparse
-import json
 import shutil
-import zlib
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
-from huggingface_hub import snapshot_download, split_torch_state_dict_into_shards
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from huggingface_hub import snapshot_download
+from torch import nn
 from transformers import UMT5Config, UMT5EncoderModel
 
-SHARD_BYTES = 5 * 10**9
-VALUES_PER_TASK = 2**24
+from fastvideo_cli.bench.weight_files import random_like, stored_tensors, write_json, write_shards
+
 TOKENIZER_FILES = ["spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 MODEL_INDEX = {
@@ -126,63 +122,12 @@ TEXT_ENCODER = {
 }
 
 
-def write_json(path: Path, value: Mapping[str, object]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
-
-
-def mean_and_std(name: str, shape: torch.Size) -> tuple[float, float]:
-    """Scales under which each layer keeps the size of its input."""
-    if name.endswith(".bias"):
-        return 0.0, 0.02
-    if len(shape) == 1 or name.endswith(".gamma"):  # a norm's gain
-        return 1.0, 0.05
-    if name == "shared.weight":  # the token embeddings
-        return 0.0, 1.0
-    if name.endswith("scale_shift_table"):
-        return 0.0, 0.1
-    unit_gain = shape[1:].numel() ** -0.5
-    if name.endswith("SelfAttention.q.weight"):  # T5 does not divide its logits by the root of the head's width, 64
-        return 0.0, unit_gain / 8
-    if name == "decoder.conv_out.weight":  # pixels are clamped to ±1
-        return 0.0, unit_gain / 2
-    return 0.0, unit_gain
-
-
-def random_tensors(shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
-    """Each run of values has a seed of its own, so that the result does not depend on the number of threads."""
-    tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
-
-    def fill(name: str, start: int) -> None:
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{name} {start}".encode()))
-        values = tensors[name].view(-1)[start : start + VALUES_PER_TASK]
-        values.normal_(*mean_and_std(name, shapes[name]), generator=generator)
-
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        tasks = [
-            pool.submit(fill, name, start)
-            for name, shape in shapes.items()
-            for start in range(0, shape.numel(), VALUES_PER_TASK)
-        ]
-    for task in tasks:
-        task.result()
-    return tensors
-
-
-def write_part(folder: Path, config: Mapping[str, object], model: nn.Module, stem: str) -> None:
-    """The config, shards and index of a model on the meta device. A tied tensor is stored once."""
+def write_part(folder: Path, config: Mapping[str, object], model: nn.Module, library: str) -> None:
+    """Write the config and random weights of a model that is on the meta device."""
     write_json(folder / "config.json", config)
-    weights: dict[str, Tensor] = dict(model.named_parameters())
-    split = split_torch_state_dict_into_shards(
-        weights, filename_pattern=stem + "{suffix}.safetensors", max_shard_size=SHARD_BYTES
-    )
-    for file, names in split.filename_to_tensors.items():
-        shapes = {name: weights[name].shape for name in names}
-        save_file(random_tensors(shapes), folder / file, metadata={"format": "pt"})
-        print(f"{folder / file}: {(folder / file).stat().st_size:,} bytes", flush=True)
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        write_json(folder / f"{stem}.safetensors.index.json", index)
+    write_shards(folder, library, stored_tensors(model), random_like)
+    for path in sorted(folder.glob("*.safetensors")):
+        print(f"{path}: {path.stat().st_size:,} bytes", flush=True)
 
 
 def copy_tokenizer(source: str, folder: Path) -> None:
@@ -219,9 +164,9 @@ def main() -> None:
 
     copy_tokenizer(args.tokenizer, folder / "tokenizer")
     write_json(folder / "scheduler" / "scheduler_config.json", SCHEDULER)
-    write_part(folder / "text_encoder", text_config, text_encoder, "model")
-    write_part(folder / "transformer", TRANSFORMER, transformer, "diffusion_pytorch_model")
-    write_part(folder / "vae", vae_config, vae, "diffusion_pytorch_model")
+    write_part(folder / "text_encoder", text_config, text_encoder, "transformers")
+    write_part(folder / "transformer", TRANSFORMER, transformer, "diffusers")
+    write_part(folder / "vae", vae_config, vae, "diffusers")
     write_json(folder / "model_index.json", MODEL_INDEX)  # last, so that a folder cut short is no model
 
 

@@ -6,7 +6,8 @@ import torch
 
 from fastvideo_cli.attention.select import Selection, selection_for
 from fastvideo_cli.attention.strategy import Windows, read_strategy
-from fastvideo_cli.jobs.add_ons import Hardware
+from fastvideo_cli.bench.short_checkpoint import shortened
+from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout, resolve_machine
 from fastvideo_cli.jobs.resolve_attention import DEFAULT_TILE, TOPK_DEFAULTS, with_vsa_defaults
@@ -14,7 +15,7 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import local_ranks
-from fastvideo_cli.planning.weightless import blank_job, describe_run, with_layers
+from fastvideo_cli.planning.weightless import blank_job, describe_run
 from fastvideo_cli.settings.overrides import Overrides, fixed_window, merge
 from fastvideo_cli.settings.schema import Attention
 from fastvideo_cli.weights.quantized import check_linear_precision
@@ -100,6 +101,4 @@ def step_problem(overrides: Overrides, layers: int | None) -> tuple[Family, Job]
     family, overrides = describe_run(overrides, Hardware.here(overrides["device"]))
     job = blank_job(resolve_layout(overrides, family), family)
     check_linear_precision(job.settings.linear_precision, job.settings.device)
-    if layers and layers > family.layers:
-        raise InputError(f"--layers is {layers}, and this model has {family.layers}.")
-    return with_layers(family, layers or family.layers), job
+    return shortened(family, layers), job

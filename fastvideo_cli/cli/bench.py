@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fastvideo_cli.cli.bench_video import Layers, WithStock, video
 from fastvideo_cli.cli.console import describe_streaming, print_table
-from fastvideo_cli.cli.flags import AsJson, Configs, command
+from fastvideo_cli.cli.flags import AsJson, Configs, GroupedHelp, command
 from fastvideo_cli.messages import EXIT_OK, InputError, gigabytes, times
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.reading import read_value
+from fastvideo_cli.settings.schema import metadata
 from fastvideo_cli.settings.sources import merge_configs
 
 if TYPE_CHECKING:
@@ -20,8 +22,11 @@ if TYPE_CHECKING:
     from fastvideo_cli.models.family import Family
 
 app = typer.Typer(help="Measure this machine.", no_args_is_help=True, rich_markup_mode=None)
+# As for `generate`, flags that are not ours reach `read_flags`.
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, cls=GroupedHelp)(video)
 Repeats = Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs; the fastest counts.")]
 
+PRECISIONS = metadata("attention_precision")["metavar"]
 PROBLEM_FLAGS = ("model_path", "height", "width", "size", "num_frames", "device", "dtype")
 MASK_FLAGS = ("attention", "density", "tile_score", "vsa_sparsity", "window", "tile", "mask_strategy_file_path")
 ATTENTION_FLAGS = (*MASK_FLAGS, "attention_backend", "attention_precision")
@@ -39,7 +44,7 @@ def attention(
     heads: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: the model's, or 24.")] = None,
     head_dim: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: the model's, or 128.")] = None,
     backend: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Time only these beside dense.")] = None,
-    precision: Annotated[list[str] | None, typer.Option(metavar="exact|int8|fp8", help="Repeatable.")] = None,
+    precision: Annotated[list[str] | None, typer.Option(metavar=PRECISIONS, help="Repeatable.")] = None,
     repeats: Repeats = 3,
     as_json: AsJson = False,
 ) -> None:
@@ -127,8 +132,8 @@ def _cell(figure: float | None, format_spec: str) -> str:
 def step(
     flags: Overrides,
     config: Configs = None,
-    layers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Fewer blocks than the model has.")] = None,
-    stock: Annotated[bool, typer.Option(help="Also time stock diffusers, dense, on one device.")] = True,
+    layers: Layers = None,
+    stock: WithStock = True,
     repeats: Repeats = 3,
     as_json: AsJson = False,
 ) -> None:

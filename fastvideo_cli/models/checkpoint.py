@@ -106,12 +106,25 @@ def _fetch_configs(source: str) -> Path:
 def open_checkpoint(source: str) -> Checkpoint:
     local = source == "demo" or Path(source).exists()
     folder = CONFIGS / "demo-model" if source == "demo" else Path(source) if local else _fetch_configs(source)
+    return _read_checkpoint(source, folder, revision=None if local else folder.name)
+
+
+def cached_checkpoint(source: str) -> Checkpoint | None:
+    """Return a model of the Hub if its configs are in the cache. The Hub is not asked."""
+    try:
+        folder = Path(snapshot_download(source, allow_patterns=["model_index.json"], local_files_only=True))
+        return _read_checkpoint(source, folder, revision=folder.name)
+    except (OSError, ValueError):
+        return None
+
+
+def _read_checkpoint(source: str, folder: Path, revision: str | None) -> Checkpoint:
     if not (folder / "model_index.json").is_file():
         raise InputError(f"{source} is not a whole model. {LAYOUT_HINT}")
     configs = {"model_index": read_json(folder / "model_index.json")}
     for name, file in _config_files(configs["model_index"]).items():
         configs[name] = read_json(folder / file)
-    return Checkpoint(source, _with_loadable_classes(configs), folder, None if local else folder.name)
+    return Checkpoint(source, _with_loadable_classes(configs), folder, revision)
 
 
 def shipped_checkpoint(source: str) -> Checkpoint | None:
