@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_cli.attention.auto import WindowChooser
+from fastvideo_cli.attention.head_groups import count_head_groups
 from fastvideo_cli.attention.position import Position
 from fastvideo_cli.attention.ring import merge_across_ranks, ring_attention
 from fastvideo_cli.attention.schedule import Schedule, tiling_for
@@ -27,16 +28,7 @@ from tile_attn.dense import fused
 from tile_attn.geometry import Triple
 from tile_attn.plan import Plan
 
-# Groups of heads in which Ulysses overlaps its exchange with attention. All but the first group's way in and the
-# last one's way out are hidden; more groups would leave a GPU too little work per launch.
-HEAD_GROUPS = 4
-
 Attend = Callable[..., Any]  # `attend`, or a stand-in that takes its arguments
-
-
-def ulysses_rounds(ulysses_size: int, ring_size: int) -> int:
-    """A ring already computes while it communicates, so beside one the heads go all at once."""
-    return HEAD_GROUPS if ulysses_size > 1 and ring_size == 1 else 1
 
 
 @dataclass(frozen=True)
@@ -114,7 +106,7 @@ class AttentionPath:
                 return selection.attend(kernel, q, k, v, plan, mesh.ring, *gates)
             return kernel(q, k, v, plan)
 
-        rounds = ulysses_rounds(mesh.ulysses.size, mesh.ring.size)
+        rounds = count_head_groups(self.schedule.tiling.tokens, q.shape[2], mesh.ulysses.size, mesh.ring.size, q.device)
         assignment = assign_by_work(self.kv.work(position), mesh.ulysses.size, rounds)
         out = ulysses(attend_heads, (q, k, v, *gates), tokens.ulysses_sizes, mesh.ulysses, assignment)
         out = standalone(out)

@@ -8,8 +8,9 @@ from math import prod
 import torch
 
 from fastvideo_cli.attention.blocks import ring_tiles
-from fastvideo_cli.attention.path import ulysses_rounds
+from fastvideo_cli.attention.head_groups import count_head_groups
 from fastvideo_cli.attention.schedule import Schedule
+from fastvideo_cli.attention.select import fused
 from fastvideo_cli.attention.strategy import Windows, of_heads
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
@@ -77,18 +78,20 @@ def backend_for(job: Job, family: Family, device: torch.device) -> str:
         return _paged_backend(settings, family, device)
     schedule = job.schedule(family)
     text_tokens = settings.max_sequence_length if family.joint_attention else 0
-    work = typical_work(schedule, text_tokens)
+    work = typical_work(schedule, text_tokens, device)
     backend = pick_backend(settings, family, device, DTYPES[settings.dtype], work)
     if backend == "st-attn":
         _check_windows(backend, schedule, text_tokens)
+    if schedule.selection(schedule.steps - 1):  # checked now, rather than in the first sparse layer
+        fused.is_usable(device, DTYPES[settings.dtype], family.head_dim, schedule.tiling)
     return backend
 
 
-def typical_work(schedule: Schedule, text: int) -> Work:
+def typical_work(schedule: Schedule, text: int, device: torch.device) -> Work:
     """The kernel's launches in one sparse layer, with as many heads in each as the layout gives it."""
     settings, tiling, windows = schedule.settings, schedule.tiling, _typical_windows(schedule)
     ring, ulysses = settings.ring_degree, settings.ulysses_size
-    rounds = ulysses_rounds(ulysses, ring)
+    rounds = count_head_groups(tiling.tokens, len(windows), ulysses, ring, device)
     launches = [
         heads for by_rank in assign_in_order(len(windows), ulysses, rounds).rounds for heads in by_rank if heads
     ]

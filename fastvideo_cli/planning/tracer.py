@@ -18,10 +18,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from fastvideo_cli.attention import gpu_kernels
+from fastvideo_cli.attention.select.errors import MOST_SAMPLES
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META, input_tensors, run_on_shapes, storage_id, tensors_in
 from fastvideo_cli.weights import products  # noqa: F401  It registers `int8_sums`.
 from tile_attn.backends import attend
+from tile_attn.mask import TileMask
 from tile_attn.plan import Plan
 
 aten = torch.ops.aten
@@ -29,6 +32,7 @@ KINDS = ("attention", "linear", "exchange", "other")
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
 # The 8-bit formats of q·k and of p·v, by --attention-precision. None stands for the model's dtype.
 ATTENTION_FORMATS = {"exact": (None, None), "int8": ("int8", None), "fp8": ("fp8", "fp8"), "int8-fp8": ("int8", "fp8")}
+TABLE_BYTES_PER_TILE = 48  # that a mask keeps: a default tile is three key blocks of four integers
 
 
 class Cost(dict[str, float]):
@@ -68,6 +72,11 @@ def _attention_bytes(q: Tensor, k: Tensor) -> int:
 def _flop_formula(op: OpOverload) -> Callable[..., int] | None:
     if op is torch.ops.fastvideo.int8_sums.default:
         return lambda x, weight, out_val: 2 * len(x) * weight.numel()
+    if op is torch.ops.fastvideo.mean_scores.default:
+        return lambda kv_means, query_means, out_val: 2 * out_val.numel() * query_means.shape[-1]
+    if op is torch.ops.fastvideo.estimated_errors.default:
+        products = 2 * MOST_SAMPLES + 1  # two passes over the samples, and the scores' variance
+        return lambda kv, variances, sizes, q, slots, out_val: 2 * out_val.numel() * q.shape[-1] * products
     return flop_registry.get(op._overloadpacket)
 
 
@@ -88,7 +97,13 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.no_grad(), patch.object(dist, "all_to_all_single", self._all_to_all), _StockAttention(self), self:
+        with (
+            torch.no_grad(),
+            patch.object(dist, "all_to_all_single", self._all_to_all),
+            patch.object(gpu_kernels, "is_gpu", lambda _device: not self.profile.cpu),
+            _StockAttention(self),
+            self,
+        ):
             yield
 
     def spend(self, kind: str, moved_bytes: float, flops: float = 0, flop_rate: float = 1) -> None:
@@ -123,6 +138,8 @@ class Tracer(TorchDispatchMode):
             flops = count_flops(*args, **kwargs, out_val=result)
             precision = _precision(inputs[0])  # not the output's, which is wider for an 8-bit product
             self.spend("linear", moved_bytes, flops, self._linear_rate(op, precision))
+        elif op.namespace == "fastvideo":  # the compiler fuses nothing into a kernel of ours
+            self.spend("other", moved_bytes)
         else:
             self.spend("other", moved_bytes * self.traffic)
         return result
@@ -163,6 +180,8 @@ class Tracer(TorchDispatchMode):
         batch, _tokens, _heads, head_dim = q.shape
         flops = 4 * batch * plan.pairs * head_dim
         self.spend("attention", _attention_bytes(q, k), flops, self._attention_rate(q, plan, precision))
+        if plan.mask and not self.profile.cpu:
+            self._prepare_mask(plan.mask, plan.tiling.count)
         if plan.mask and plan.mask.means:  # the correction reads q, and reads and writes the output
             correction_flops = 4 * q.numel() * plan.tiling.count
             self.spend("attention", 3 * q.nbytes, correction_flops, self._attention_rate(q, plan, "exact"))
@@ -176,6 +195,15 @@ class Tracer(TorchDispatchMode):
         if return_lse:
             return out, torch.empty(q.shape[:3], device=META)
         return out
+
+    def _prepare_mask(self, mask: TileMask, key_tiles: int) -> None:
+        """Price each sample's small launches on a GPU: the tables and, for the correction, its means and its bias."""
+        for sample, tiles in enumerate(mask.tiles.unbind()):
+            self.spend("other", tiles.nbytes + tiles.numel() * TABLE_BYTES_PER_TILE)
+            if mask.means:
+                for means in mask.means:  # from fp32 to 16 bits
+                    self.spend("other", 1.5 * means[sample].nbytes)
+                self.spend("other", tiles.nbytes + tiles.shape[:2].numel() * key_tiles * torch.float32.itemsize)
 
     def attend_paged(
         self, q: Tensor, key_pages: Tensor, *_args: object, pages_seen: float, **_kwargs: object

@@ -1,6 +1,7 @@
 """`--attention topk`, against its formula in the stock pipeline."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -118,16 +119,20 @@ def test_on_pretend_gpus_a_block_never_waits_for_the_host(model, score):
 
 
 def transfers_while_building_tables():
+    from triton.runtime.jit import JITFunction
+
     from tests.support.tile_oracle import masked
     from tile_attn import correction, flash_sparse, trials
     from tile_attn.triton_backend.configs import config_for
     from tile_attn.triton_backend.mask_tables import mask_tables
+    from tile_attn.triton_backend.tables import slots
 
     pretend_cuda.install()
     gpu = torch.device("cuda", 0)
     plan = trials.CROWDED.of_sample(0)
     plan = masked(plan, device=gpu)
-    with HostWaits() as waits:
+    slots(plan.tiling, plan.query_tiles, gpu)  # uploaded once for all layers
+    with HostWaits() as waits, patch.object(JITFunction, "run"), patch.object(torch.cuda, "device_of"):
         tables = [*mask_tables(plan, config_for((9, 0), "exact"), gpu)[:3], *flash_sparse._mask_tables(plan, gpu)]
         tables.append(correction.skipped_bias(plan))
     return set(waits.seen), [x.is_cuda for x in tables]

@@ -7,9 +7,9 @@ from math import ceil
 
 from torch import Tensor
 
-from fastvideo_cli.attention.select import topk, vsa
+from fastvideo_cli.attention.select import fused, operators, topk, vsa
 from fastvideo_cli.attention.select.errors import estimated_errors
-from fastvideo_cli.attention.select.means import Means, pool
+from fastvideo_cli.attention.select.means import Means, own_tiles, pool
 from fastvideo_cli.parallel.mesh import Group
 from fastvideo_cli.settings.schema import Attention
 from tile_attn.geometry import Tiling
@@ -29,14 +29,22 @@ class Selection:
         self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, plan: Plan, ring: Group, gate: Tensor | None = None
     ) -> Tensor:
         """The tensors hold this ring rank's tiles, then any text. `plan` is the dense one of the whole sequence."""
-        means = pool(q, k, v, plan.tiling, ring)
-        mask = self.choose(q, k, v, means, plan.tiling, ring)
+        tiling = plan.tiling
+        holds_tiles = own_tiles(tiling, ring) != ()
+        if holds_tiles and fused.is_usable(q.device, q.dtype, q.shape[-1], tiling):
+            means, scores = fused.score_tiles(q, k, v, tiling, ring, self.by_error)
+            correction = (means.keys, means.values) if self.method == "topk" else None
+            mask = TileMask(operators.best_tiles(scores, self.kept), correction)
+        else:
+            means = pool(q, k, v, tiling, ring)
+            mask = self.choose(q, k, v, means, tiling, ring)
         out = kernel(q, k, v, replace(plan, mask=mask))
         if gate is not None:
-            vsa.add_coarse(out, gate, means, plan.tiling)
+            vsa.add_coarse(out, gate, means, tiling)
         return out
 
     def choose(self, q: Tensor, k: Tensor, v: Tensor, means: Means, tiling: Tiling, ring: Group) -> TileMask:
+        """Choose in torch."""
         if self.method == "vsa":
             return vsa.choose(means, self.kept)
         scores = estimated_errors(q, k, v, means, tiling, ring) if self.by_error else means.scores

@@ -30,10 +30,14 @@ class Means:
 
 
 def pool(q: Tensor, k: Tensor, v: Tensor, tiling: Tiling, ring: Group) -> Means:
-    own_tiles = ring_tiles(tiling, ring.size)[ring.rank] if ring.size > 1 else None
-    queries, keys, values = (tile_means(x, tiling, own_tiles) for x in (q, k, v))
+    tiles = own_tiles(tiling, ring)
+    queries, keys, values = (tile_means(x, tiling, tiles) for x in (q, k, v))
     keys, values = of_all_tiles(torch.cat([keys, values], dim=-1), tiling, ring).chunk(2, dim=-1)
-    return Means(queries, keys, values, own_tiles)
+    return Means(queries, keys, values, tiles)
+
+
+def own_tiles(tiling: Tiling, ring: Group) -> Tiles:
+    return ring_tiles(tiling, ring.size)[ring.rank] if ring.size > 1 else None
 
 
 def of_all_tiles(own: Tensor, tiling: Tiling, ring: Group) -> Tensor:

@@ -4,12 +4,14 @@ The fine branch is plain attention over the best tiles. The coarse one is attent
 trained gate adds to it. Skipped tiles get no correction, and a tile's size does not count.
 """
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
 from fastvideo_cli.attention.select.means import Means
-from tile_attn.geometry import Tiling
-from tile_attn.mask import TileMask, split_tiles
+from tile_attn.geometry import Tiles, Tiling
+from tile_attn.mask import TileMask
 
 NO_GATES = (
     "The model has no gate weights, so VSA's coarse branch adds nothing. "
@@ -23,7 +25,13 @@ def choose(means: Means, kept: int) -> TileMask:
 
 def add_coarse(out: Tensor, gate: Tensor, means: Means, tiling: Tiling) -> None:
     coarse = torch.einsum("bhqk,bkhd->bqhd", means.scores.softmax(-1), means.values).to(out.dtype)
-    out_runs, gate_runs = (split_tiles(x, tiling, means.query_tiles) for x in (out, gate))
-    coarse_runs = coarse.split([run.shape[1] for run in out_runs], dim=1) if out_runs else ()
-    for out_run, gate_run, coarse_run in zip(out_runs, gate_runs, coarse_runs):
-        out_run.addcmul_(gate_run, coarse_run[:, :, None])
+    tile_of_token = _tile_of_token(tiling, means.query_tiles, out.device)
+    video = slice(len(tile_of_token))
+    out[:, video].addcmul_(gate[:, video], coarse.index_select(1, tile_of_token))
+
+
+@lru_cache(maxsize=16)
+def _tile_of_token(tiling: Tiling, tiles: Tiles, device: torch.device) -> Tensor:
+    """Return each token's tile, by its place among `tiles`."""
+    sizes = [tiling.tile_tokens[tile] for tile in tiling.expand(tiles)]
+    return torch.repeat_interleave(torch.tensor(sizes, dtype=torch.int64, device="cpu")).to(device, non_blocking=True)

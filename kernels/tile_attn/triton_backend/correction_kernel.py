@@ -1,38 +1,58 @@
 # mypy: allow-untyped-defs
 """`tile_attn.correction` in one pass over q and the output: the online softmax goes on where attention stopped."""
 
-from contextlib import nullcontext
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..correction import log_largest_tile, skipped_bias
 from ..geometry import ceil_div
+from ..mask import tile_sizes
 from ..plan import Plan
 from .steps import LOG2_E
 from .tables import slots
 
 BLOCK = 64  # of queries, and of tiles
+TILES_AT_ONCE = tl.constexpr(256)  # of the bias
 
 
 def correct(q: Tensor, mean_keys: Tensor, mean_values: Tensor, out: Tensor, lse: Tensor, plan: Plan) -> None:
     """Update one sample's `out` and `lse` in place."""
-    bias = skipped_bias(plan).contiguous()
-    heads, query_tiles, key_tiles = bias.shape
-    with torch.cuda.device(q.device) if q.is_cuda else nullcontext():
-        correction[query_tiles, heads, ceil_div(max(plan.tiling.tile_tokens), BLOCK)](
+    assert plan.mask is not None
+    kept = plan.mask.tiles[0]
+    heads, query_tiles, most = kept.shape
+    key_tiles, largest_tile = plan.tiling.count, max(plan.tiling.tile_tokens)
+    bias = lse.new_empty(heads, query_tiles, key_tiles)
+    with torch.cuda.device_of(q):
+        skipped_bias[query_tiles, heads](kept, kept.stride(), tile_sizes(plan.tiling, q.device), bias, most, key_tiles)
+        correction[query_tiles, heads, ceil_div(largest_tile, BLOCK)](
             q, q.stride()[1:3], out, out.stride()[1:3], lse, lse.stride()[1:3],
             mean_keys.contiguous(), mean_values.contiguous(), bias, slots(plan.tiling, plan.query_tiles, q.device),
-            log_largest_tile(plan), key_tiles, D=q.shape[-1], BLOCK=BLOCK, num_warps=8, num_stages=2,
+            key_tiles, D=q.shape[-1], BLOCK=BLOCK, num_warps=8, num_stages=2,
         )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["most", "key_tiles"])
+def skipped_bias(kept, kept_strides, sizes, bias, most, key_tiles):
+    """Write one query tile's row of the bias: the log of a skipped tile's size, and -inf for a kept one."""
+    slot, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    kept += head * kept_strides[0] + slot * kept_strides[1]
+    bias += (head * tl.num_programs(0) + slot) * key_tiles
+    for start in range(0, key_tiles, TILES_AT_ONCE):
+        tiles = start + tl.arange(0, TILES_AT_ONCE)
+        exists = tiles < key_tiles
+        tl.store(bias + tiles, tl.log(tl.load(sizes + tiles, exists, 1).to(tl.float32)), exists)
+    tl.debug_barrier()  # other threads overwrite some of those
+    for start in range(0, most, TILES_AT_ONCE):
+        places = start + tl.arange(0, TILES_AT_ONCE)
+        tiles = tl.load(kept + places * kept_strides[2], places < most, -1)
+        tl.store(bias + tiles, float("-inf"), tiles >= 0)
 
 
 @triton.jit(do_not_specialize=["key_tiles"])
 def correction(
     q, q_strides, out, out_strides, lse, lse_strides, mean_keys, mean_values, bias, slot_table,
-    log_largest, key_tiles, D: tl.constexpr, BLOCK: tl.constexpr,
+    key_tiles, D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One program takes a block of one query tile, of one head."""
     slot, head, heads = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.num_programs(1)
@@ -54,7 +74,7 @@ def correction(
         exists = tiles < key_tiles
         offsets = (tiles[:, None] * heads + head) * D + channels
         keys = tl.load(mean_keys + offsets, exists[:, None], 0.0)
-        log_sizes = tl.load(bias + tiles, exists, float("-inf")) + log_largest
+        log_sizes = tl.load(bias + tiles, exists, float("-inf"))
         scores = (tl.dot(query, keys.T) * D**-0.5 + log_sizes[None, :]) * LOG2_E
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
