@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.encoding import encode_video
 from fastvideo_cli.models.family import Configs, Pictures, Shapes
-from fastvideo_cli.models.processors import GATE, Rope, SelfAttention, apply_rope, project, split_heads
+from fastvideo_cli.models.norm_rope import norm_and_rotate
+from fastvideo_cli.models.processors import GATE, Rope, SelfAttention, project, split_heads
 from fastvideo_cli.models.sharding import OUTPUT, TokenInput
 from fastvideo_cli.models.wan_vae import FamilyWithWanVAE
 from fastvideo_cli.settings.schema import Settings
@@ -31,9 +32,9 @@ class WanProcessor:
 
     def __call__(self, attn: WanAttention, x: Tensor, _text: None, _mask: None, rope: Rope) -> Tensor:
         q, k, v = project(attn, x)
-        q, k, v = split_heads(attn, attn.norm_q(q), attn.norm_k(k), v)
+        q, k = norm_and_rotate(attn, q, k, rope)
         gates = split_heads(attn, getattr(attn, GATE)(x)) if hasattr(attn, GATE) else []
-        out = self.attention(apply_rope(q, *rope), apply_rope(k, *rope), v, *gates)
+        out = self.attention(q, k, *split_heads(attn, v), *gates)
         return attn.to_out[0](out.flatten(2))
 
 
