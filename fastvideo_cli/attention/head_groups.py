@@ -14,7 +14,7 @@ from tile_attn.geometry import ceil_div
 
 MOST_GROUPS = 4
 # So many (token, head) pairs travel in the time of a group's launches for one rank. It is fitted to `fastvideo plan`.
-ROWS_PER_RANK = 2048
+ROWS_PER_RANK = 2000
 
 
 def count_head_groups(tokens: int, heads: int, ulysses_size: int, ring_size: int, device: torch.device) -> int:
