@@ -71,7 +71,7 @@ def set_up(overrides: Overrides, layers: int | None, with_stock: bool, scratch: 
         checkpoint = open_checkpoint(str(folder))
     described = {
         "model": found.source,
-        "weights": "real" if is_real else "random",
+        "weights": "checkpoint" if is_real else "random",
         "layers": family.layers,
         "full_layers": whole.layers,
         "text_encoder_layers": text_layers(family),

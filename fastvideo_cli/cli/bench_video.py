@@ -65,7 +65,8 @@ def _cleaning_up_if_stopped() -> Iterator[None]:
 def _print_report(report: Report) -> None:
     ours, stock = report["ours"], report["stock"]
     size = times(report["height"], report["width"], report["num_frames"])
-    print(f"{report['model']}, with {report['weights']} weights{_describe_shortening(report)}")
+    weights = "random" if report["weights"] == "random" else "its own"
+    print(f"{report['model']}, with {weights} weights{_describe_shortening(report)}")
     print(f"{size}, {report['num_inference_steps']} steps, guidance {report['guidance_scale']:g}, {report['dtype']}")
     print(f"Ours:  {_describe_ours(ours)}")
     print(f"Stock: {_describe_stock(report)}\n")

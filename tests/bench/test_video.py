@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import Mock
 
 import av
 import huggingface_hub
@@ -19,7 +20,7 @@ from fastvideo_cli.bench.video_ours import time_ours
 from fastvideo_cli.bench.video_setup import set_up
 from fastvideo_cli.bench.video_stock import Placement, export, load_stock, make_stock, placements_for
 from fastvideo_cli.engine.stages import Stages
-from fastvideo_cli.messages import InputError
+from fastvideo_cli.messages import Failure, InputError
 from fastvideo_cli.models.checkpoint import shipped_checkpoint
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
@@ -72,7 +73,7 @@ def test_both_sides_write_their_videos_and_nothing_else_is_left(fastvideo, model
     monkeypatch.setattr(tempfile, "TemporaryDirectory", partial(TemporaryDirectory, dir=Path("temporary").absolute()))
     result = fastvideo("bench", "video", "-o", "kept", model_path=model("wan-i2v"), **SMALL, json=True)
     report = json.loads(result.stdout)
-    assert report["weights"] == "real" and report["stock"]["offload"] == "none"
+    assert report["weights"] == "checkpoint" and report["stock"]["offload"] == "none"
     for side in (report["ours"], report["stock"]):
         assert list(side["stages"]) == ["start", "load", "encode", "denoise", "decode", "write", "rest"]
         for total in ("cold_seconds", "warm_seconds"):
@@ -157,7 +158,7 @@ def test_step_video_runs_on_random_weights_without_stock(model, frames, monkeypa
 def test_fewer_layers_are_the_first_of_the_real_ones(model, frames, monkeypatch):
     monkeypatch.setattr(video_setup, "ENCODERS_SHARE", 0)
     setup = setup_for(model("sana"), layers=1)
-    assert list(setup.model.values())[1:] == ["real", 1, 2, 2, 3]
+    assert list(setup.model.values())[1:] == ["checkpoint", 1, 2, 2, 3]
     whole, short = stock_pipeline(model("sana")), stock_pipeline(setup.checkpoint.folder)
     del whole.transformer.transformer_blocks[1:], whole.text_encoder.layers[2:]
     for name in ("transformer", "text_encoder", "vae"):
@@ -218,6 +219,13 @@ def test_stock_offloads_only_as_far_as_it_must(model, monkeypatch, caplog):
     setup = replace(setup, placements=[Placement("none", False), Placement("model", False)])
     assert video._time_stock_where_it_fits(setup, Path()) == {"offload": "model"}
     assert "ran out of GPU memory with offload none" in caplog.text
+
+
+def test_ours_is_still_reported_if_stock_fails(fastvideo, model, monkeypatch):
+    monkeypatch.setattr(video, "_time_stock_where_it_fits", Mock(side_effect=Failure("No memory.", 1)))
+    result = fastvideo("bench", "video", "-o", "kept", model_path=model(), **SMALL, status=1)
+    assert "Stock: not timed, since it failed" in result.stdout and "failed. No memory." in result.stderr
+    assert sorted(path.name for path in Path("kept").iterdir()) == ["ours-cold.mp4", "ours-warm.mp4"]
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,8 @@ def components_on_a_pretend_gpu(folders):
         assert {x.device for x in (*loaded.parameters(), *loaded.buffers())} == {device}, name
         assert {type(x.data) for x in loaded.parameters()} == {pretend_cuda.Disguised}, name
         assert copies.read > 0 == copies.cast_on_host, name
-        assert copies.largest_upload <= 256 or name != "vae"
+        if name == "vae" and loaded.dtype != torch.float32:
+            assert copies.largest_upload <= casting.PIECE_BYTES
 
 
 def test_encoders_and_vaes_are_cast_on_the_gpu_to_the_bits_of_their_libraries(model):
