@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from collections import defaultdict
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -8,6 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny tensors gain nothing from 
 # The fork server preloads from here.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH"))))
 
+import numpy as np
 import pytest
 from filelock import FileLock
 from typer.testing import CliRunner
@@ -55,9 +57,10 @@ def quick_workers(monkeypatch):
 
 @pytest.fixture
 def frames(monkeypatch):
-    """What this process writes to videos, before it is compressed: an array for each video, or part of one."""
-    written, write = [], VideoWriter.write
-    monkeypatch.setattr(VideoWriter, "write", lambda *args: (written.append(args[1].numpy()), write(*args)))
+    """What this process writes to videos, before it is compressed: an array for each video."""
+    written, parts, write, finish = [], defaultdict(list), VideoWriter.write, VideoWriter.finish
+    monkeypatch.setattr(VideoWriter, "write", lambda self, *args: (parts[self].append(args[0]), write(self, *args)))
+    monkeypatch.setattr(VideoWriter, "finish", lambda self: (written.append(np.concatenate(parts[self])), finish(self)))
     return written
 
 

@@ -1,5 +1,6 @@
 format_version: 1
 name: NVIDIA A100 SXM 80 GB
+compute_capability: [8, 0]
 memory_bytes: 85.9e9
 memory_bandwidth: 2.039e12
 rates: {fp32: 19.5e12, tf32: 156e12, bf16: 312e12, fp16: 312e12, fp8: 312e12, int8: 624e12}
@@ -8,6 +9,8 @@ link: {bandwidth: 300e9, latency: 10e-6}
 network: {bandwidth: 25e9, latency: 20e-6}
 host_bandwidth: 31e9
 sources:
+  compute_capability: >-
+    That of its architecture, sm_80.
   memory_bytes: >-
     81920 MiB, the total that the driver reports: "docs fix: nvidia quotes GB on their GPUs not GiB",
     https://github.com/modal-labs/modal-client/pull/2797.

@@ -1,5 +1,6 @@
 format_version: 1
 name: NVIDIA B200
+compute_capability: [10, 0]
 memory_bytes: 191.5e9
 memory_bandwidth: 7.67e12
 rates: {fp32: 80e12, tf32: 1125e12, bf16: 2250e12, fp16: 2250e12, fp8: 4500e12, int8: 4500e12}
@@ -8,6 +9,8 @@ link: {bandwidth: 900e9, latency: 10e-6}
 network: {bandwidth: 50e9, latency: 20e-6}
 host_bandwidth: 63e9
 sources:
+  compute_capability: >-
+    That of its architecture, sm_100.
   memory_bytes: >-
     178.35 GiB, from a device query of the card sold as 180 GB: "update b200 peak memory bandwidth",
     https://github.com/pytorch/ao/pull/4002.

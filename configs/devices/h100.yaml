@@ -1,5 +1,6 @@
 format_version: 1
 name: NVIDIA H100 SXM
+compute_capability: [9, 0]
 memory_bytes: 85.5e9
 memory_bandwidth: 3.35e12
 rates: {fp32: 67e12, tf32: 494.5e12, bf16: 989e12, fp16: 989e12, fp8: 1979e12, int8: 1979e12}
@@ -8,6 +9,8 @@ link: {bandwidth: 450e9, latency: 10e-6}
 network: {bandwidth: 50e9, latency: 20e-6}
 host_bandwidth: 63e9
 sources:
+  compute_capability: >-
+    That of its architecture, sm_90.
   memory_bytes: >-
     81559 MiB, the total that the driver reports: "docs fix: nvidia quotes GB on their GPUs not GiB",
     https://github.com/modal-labs/modal-client/pull/2797.

@@ -1,5 +1,6 @@
 format_version: 1
 name: NVIDIA H200 SXM
+compute_capability: [9, 0]
 memory_bytes: 150.0e9
 memory_bandwidth: 4.8e12
 rates: {fp32: 67e12, tf32: 494.5e12, bf16: 989e12, fp16: 989e12, fp8: 1979e12, int8: 1979e12}
@@ -8,6 +9,8 @@ link: {bandwidth: 450e9, latency: 10e-6}
 network: {bandwidth: 50e9, latency: 20e-6}
 host_bandwidth: 63e9
 sources:
+  compute_capability: >-
+    That of its architecture, sm_90.
   memory_bytes: >-
     Assumed: the nominal 141 GB (jax-ml/scaling-book, gpus.md) read as GiB, as on the H100, less about 1% that the
     driver keeps.

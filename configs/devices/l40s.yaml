@@ -1,5 +1,6 @@
 format_version: 1
 name: NVIDIA L40S
+compute_capability: [8, 9]
 memory_bytes: 48.3e9
 memory_bandwidth: 864e9
 rates: {fp32: 91.6e12, tf32: 183e12, bf16: 362e12, fp16: 362e12, fp8: 733e12, int8: 733e12}
@@ -8,6 +9,8 @@ link: {bandwidth: 31e9, latency: 20e-6}
 network: {bandwidth: 6.25e9, latency: 20e-6}
 host_bandwidth: 31e9
 sources:
+  compute_capability: >-
+    That of its architecture, sm_89.
   memory_bytes: >-
     46068 MiB, the total that the driver reports: "docs fix: nvidia quotes GB on their GPUs not GiB",
     https://github.com/modal-labs/modal-client/pull/2797.

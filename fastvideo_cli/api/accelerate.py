@@ -17,7 +17,7 @@ from fastvideo_cli.jobs.resolve_attention import resolve_attention
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.family import EXPERTS, Family
-from fastvideo_cli.parallel.mesh import Mesh, init_mesh
+from fastvideo_cli.parallel.mesh import Mesh, init_mesh, init_world
 from fastvideo_cli.settings.overrides import Overrides, merge
 from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.schema import Acceleration
@@ -64,12 +64,13 @@ def accelerate_pipeline(pipe: DiffusionPipeline, **settings: object) -> Diffusio
         overrides = _with_layout_of(earlier.settings, overrides)
 
     overrides, strategy, _ = with_strategy(overrides, family)
+    device = pipe._execution_device  # diffusers' only way to tell, once a pipeline is offloaded
+    init_world(device)  # the layout depends on how many ranks share a node
     overrides = resolve_layout(overrides | {"cfg_parallel": False}, family)
     overrides = resolve_attention(overrides, family)
     chosen = Acceleration(**{name: value for name, value in overrides.items() if name in ACCEPTED})
     if chosen.attention == "vsa":
         notice(f"{NO_GATES} diffusers does not load a checkpoint's gates; VideoGenerator does.")
-    device = pipe._execution_device  # diffusers' only way to tell, once a pipeline is offloaded
     backend = pick_backend(chosen, family, device, pipe.transformer.dtype)
     mesh = earlier.mesh if earlier else init_mesh(device, chosen)
 

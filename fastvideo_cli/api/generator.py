@@ -26,9 +26,9 @@ from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import open_checkpoint
-from fastvideo_cli.parallel.devices import check_device, release_cached_memory
+from fastvideo_cli.parallel.devices import release_cached_memory
 from fastvideo_cli.parallel.launcher import launched_ranks
-from fastvideo_cli.parallel.layout import local_ranks
+from fastvideo_cli.parallel.mesh import join_ranks
 from fastvideo_cli.settings.foreign import RENAMED
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.reading import read_keywords
@@ -59,7 +59,7 @@ class VideoGenerator:
         _refuse_batches(overrides)
         if launched_ranks() and overrides.get("dp_size", 1) != 1:
             raise InputError("dp_size needs a generator that starts its own ranks. Run the script without torchrun.")
-        check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
+        join_ranks(overrides["device"], overrides["num_gpus"])
         model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
 
         generator = cls()

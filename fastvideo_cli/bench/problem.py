@@ -7,6 +7,7 @@ import torch
 from fastvideo_cli.attention.select import Selection, selection_for
 from fastvideo_cli.attention.strategy import Windows, read_strategy
 from fastvideo_cli.bench.short_checkpoint import shortened
+from fastvideo_cli.jobs.compile_default import with_compile_default
 from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout, resolve_machine
@@ -14,7 +15,7 @@ from fastvideo_cli.jobs.resolve_attention import DEFAULT_TILE, TOPK_DEFAULTS, wi
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.parallel.layout import local_ranks
+from fastvideo_cli.parallel.mesh import join_ranks
 from fastvideo_cli.planning.weightless import blank_job, describe_run
 from fastvideo_cli.settings.overrides import Overrides, fixed_window, merge
 from fastvideo_cli.settings.schema import Attention
@@ -97,8 +98,11 @@ def _windows(overrides: Overrides, heads: int | None) -> Windows:
 
 def step_problem(overrides: Overrides, layers: int | None) -> tuple[Family, Job]:
     overrides = resolve_machine(overrides)
-    devices.check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
-    family, overrides = describe_run(overrides, Hardware.here(overrides["device"]))
-    job = blank_job(resolve_layout(overrides, family), family)
+    join_ranks(overrides["device"], overrides["num_gpus"])
+    hardware = Hardware.here(overrides["device"])
+    family, overrides = describe_run(overrides, hardware)
+    overrides = resolve_layout(overrides, family)
+    settings = blank_job(overrides, family).settings
+    job = blank_job(with_compile_default(overrides, settings, family, hardware, videos=1), family)
     check_linear_precision(job.settings.linear_precision, job.settings.device)
     return shortened(family, layers), job

@@ -11,7 +11,7 @@ import torch
 from fastvideo_cli.bench.meter import Meter, in_span
 from fastvideo_cli.bench.step import random_model, step_figures
 from fastvideo_cli.denoise.generation import Generation
-from fastvideo_cli.engine.chunks import ChunkDecoder
+from fastvideo_cli.engine.chunk_decoder import ChunkDecoder
 from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.dtypes import decoder_dtype
 from fastvideo_cli.jobs.job import Job
@@ -36,19 +36,30 @@ def time_stream(family: Family, job: Job, mesh: Mesh, repeats: int) -> dict[str,
     sampler, warm_up = random_model(family, job, mesh)
     vae = from_config(family.vae).to(mesh.device)
     family.prepare_vae(vae, decoder_dtype(family, settings))
-    ChunkDecoder(vae, family, settings, mesh)(next(sampler(job, warm_up)).video)
+    ChunkDecoder(vae, family, settings, mesh).start(next(sampler(job, warm_up)).video)
 
     config = warm_up.attention_config
     generation = Generation.for_job(job, family, config.backend, mesh, mesh.free_memory())
     generation.attention_config = replace(config, paged_kernel=in_span("attention", config.paged_kernel))
-    chunks, decode = sampler(job, generation), ChunkDecoder(vae, family, settings, mesh)
+    chunks, decoder = sampler(job, generation), ChunkDecoder(vae, family, settings, mesh)
+    latents = torch.empty(0)
+
+    def make_first_chunk() -> None:
+        nonlocal latents
+        latents = next(chunks).video
+        decoder.start(latents)
+        decoder.finish()
 
     def make_chunk() -> None:
-        decode(next(chunks).video)
+        """Decode the last chunk while the next one is denoised, as a run does."""
+        nonlocal latents
+        decoder.start(latents)
+        latents = next(chunks).video
+        decoder.finish()
 
-    first_frame_seconds = _seconds(make_chunk, mesh)
+    first_frame_seconds = _seconds(make_first_chunk, mesh)
     for _ in range(window_chunks - 1):
-        next(chunks)  # fills the window. Decoding takes the same time at any point
+        latents = next(chunks).video  # fills the window. Decoding takes the same time at any point
     chunk_seconds = min(_seconds(make_chunk, mesh) for _ in range(repeats))
 
     meter = Meter(mesh.device, metered_chunks * settings.num_inference_steps)

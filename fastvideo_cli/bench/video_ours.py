@@ -28,7 +28,7 @@ def time_ours(
     checkpoint: Checkpoint, overrides: Overrides, videos: dict[str, Overrides], folder: Path, started: float
 ) -> dict[str, Any]:
     """Write each video to `folder`. `started` is when this process was, by the wall clock."""
-    model = Model.open(checkpoint, overrides).for_batch()
+    model = Model.open(checkpoint, overrides, videos=1).for_batch()
     cold_request, warm_request = (
         Request(index, video | {"output_path": str(folder / f"ours-{name}.mp4")})
         for index, (name, video) in enumerate(videos.items())

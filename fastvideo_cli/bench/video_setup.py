@@ -15,7 +15,7 @@ from fastvideo_cli.jobs.memory import footprint
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.prepare import draw_seed
 from fastvideo_cli.jobs.resolve import resolve_machine
-from fastvideo_cli.messages import InputError, flag, gigabytes, notice
+from fastvideo_cli.messages import InputError, flag, gigabytes, notice, notices_to
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import Checkpoint, cached_checkpoint, open_checkpoint, shipped_checkpoint
 from fastvideo_cli.models.family import Family
@@ -49,7 +49,10 @@ def set_up(overrides: Overrides, layers: int | None, with_stock: bool, scratch: 
     devices.check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
     found, is_real = _find_checkpoint(overrides)
     whole = detect(found.configs, found.source)
-    model = _open_shortened(found if is_real else replace(found, folder=None), overrides, layers, is_real)
+    described_only = found if is_real else replace(found, folder=None)
+    if layers and _compiles_whole_model(described_only, overrides):
+        overrides = overrides | {"compile": True}
+    model = _open_shortened(described_only, overrides, layers, is_real)
     family, settings = model.family, model.settings
     videos = _videos(model, scratch)
     jobs = {name: model.job(video | {"output_path": str(scratch)}) for name, video in videos.items()}
@@ -94,6 +97,12 @@ def _find_checkpoint(overrides: Overrides) -> tuple[Checkpoint, bool]:
     if cached and is_complete(cached, replaced):
         return cached, True
     return shipped_checkpoint(source) or open_checkpoint(source), False
+
+
+def _compiles_whole_model(checkpoint: Checkpoint, overrides: Overrides) -> bool:
+    """Return what `generate` would decide, which a shortened model must follow to stand for it."""
+    with notices_to(lambda _: None):  # they come again
+        return Model.open(checkpoint, overrides, videos=1).settings.compile
 
 
 def _open_shortened(checkpoint: Checkpoint, overrides: Overrides, layers: int | None, is_real: bool) -> Model:

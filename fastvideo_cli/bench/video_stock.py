@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fastvideo_cli.bench.video_times import VideoTime, side_report
-from fastvideo_cli.denoise.generation import Generation
-from fastvideo_cli.denoise.hooks import bind
 from fastvideo_cli.denoise.schedulers import make_scheduler
 from fastvideo_cli.engine.footage import read_pictures
 from fastvideo_cli.engine.stages import Stages
@@ -151,9 +149,7 @@ def make_stock(pipe: DiffusionPipeline, family: Family, job: Job, stages: Stages
 
         pipe.progress_bar = denoising
         begin("encode")
-        # Our schedulers leave an estimate for previews with the running generation, and there is none.
-        with bind(cast(Generation, SimpleNamespace(estimate=None))):
-            frames, *sound = pipe(**_arguments(pipe, family, job), return_dict=False)
+        frames, *sound = pipe(**_arguments(pipe, family, job), return_dict=False)
     if not sound:
         return StockVideo(frames[0], job.settings.fps)
     return StockVideo(frames[0], job.settings.fps, sound[0][0], family.sample_rate)

@@ -20,7 +20,7 @@ OPTIONAL = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "st-attn", "
 
 @command(("num_gpus", "device", "dtype"))
 def doctor(flags: Overrides) -> None:
-    """Check this machine: devices, versions, attention backends and an exchange between ranks."""
+    """Check this machine: devices, versions, attention backends, speed-ups and an exchange between ranks."""
     from fastvideo_cli.cli.ranks import on_ranks
     from fastvideo_cli.jobs.resolve import resolve_machine
     from fastvideo_cli.parallel.devices import check_device
@@ -67,6 +67,7 @@ def _check_on_rank(device_name: str, dtype_name: str) -> int:
     world = init_world(device)
     if world.rank == 0:
         _print_backends(device, dtype_name)
+        _print_speed_ups(device, dtype_name)
 
     if world.size > 1:
         check_all_to_all(world, device)
@@ -91,3 +92,13 @@ def _print_backends(device: "torch.device", dtype_name: str) -> None:
             status = f"not usable: {obstacle}" if obstacle else "usable, self-check passed"
             lines.append(f"  {name:10} {status}")
     print(*lines, sep="\n", flush=True)
+
+
+def _print_speed_ups(device: "torch.device", dtype_name: str) -> None:
+    from fastvideo_cli.bench.speed_ups import try_speed_ups
+    from fastvideo_cli.parallel.devices import DTYPES
+
+    print(f"Speed-ups on {device}, {dtype_name}:", flush=True)
+    for name, problem in try_speed_ups(device, DTYPES[dtype_name]).items():
+        status = f"not usable: {problem}" if problem else "usable, trial passed"
+        print(f"  {name:12} {status}", flush=True)

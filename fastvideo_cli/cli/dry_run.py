@@ -31,8 +31,9 @@ def print_dry_run(overrides: Overrides, on_one_line: bool) -> None:
         return
 
     runs_here = _runs_here(overrides)
-    videos = batch.count_videos(rows, overrides) if runs_here else 1
-    model = Model.open(checkpoint, overrides, videos, dry=True).for_batch()
+    videos = batch.count_videos(rows, overrides)
+    is_streamed = overrides.get("jobs") == STANDARD_STREAM  # a real run loads before it has seen any row
+    model = Model.open(checkpoint, overrides, 0 if is_streamed else videos, dry=True).for_batch()
     checked = pipe.check_piped(model) if is_piped else batch.check(batch.expand(rows, model), model)
     is_local = checkpoint.folder and not checkpoint.revision
     if model.files and is_local:

@@ -20,6 +20,7 @@ MOST_USED = (
     *("prompt", "output_path", "model_path", "image_path", "size", "seconds", "num_frames"),
     *("num_inference_steps", "guidance_scale", "seed", "num_gpus"),
 )
+ON_WHERE_IT_PAYS = ("compile",)  # switches that also have a flag to turn them off
 NO_SHORT_FLAGS: Mapping[str, str] = {}
 SHORT_FLAGS = {"prompt": "-p", "output_path": "-o"}
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show only results and errors.")]
@@ -121,8 +122,9 @@ def _setting_parameter(name: str, help_section: str, short_flag: str | None) -> 
     """Values arrive as text, and are read by the same code as a file's."""
     field = FIELDS[name]
     aliases = [flag(alias) for alias, setting in ALIASES.items() if setting == name]
+    own_flag = f"{flag(name)}/{flag(f'no_{name}')}" if name in ON_WHERE_IT_PAYS else flag(name)
     option = typer.Option(
-        *filter(None, [short_flag, *aliases, flag(name)]),
+        *filter(None, [short_flag, *aliases, own_flag]),
         metavar=metadata(name)["metavar"] or " ",
         help=field.description,
         rich_help_panel=help_section,

@@ -14,8 +14,9 @@ from fastvideo_cli.jobs.batch import Checked, Request
 from fastvideo_cli.jobs.job import Wanted
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError, RunError, flag
+from fastvideo_cli.outputs.background import BackgroundVideoWriter
 from fastvideo_cli.outputs.extras import check_extras
-from fastvideo_cli.outputs.fragments import FragmentWriter
+from fastvideo_cli.outputs.fragments import fragment_writer
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Batch, Settings
 
@@ -55,7 +56,7 @@ class PipeReporter(Reporter):
         super().__init__(single_video=True, display=display)
         self._descriptor = descriptor
         self._settings = settings
-        self._writer: FragmentWriter | None = None
+        self._writer: BackgroundVideoWriter | None = None
         self._write_error: OSError | None = None
         self._hang_up = select.poll()
         self._hang_up.register(descriptor, 0)  # errors and hang-ups are reported without asking
@@ -84,7 +85,7 @@ class PipeReporter(Reporter):
 
     def _write(self, event: Event) -> None:
         if isinstance(event, Frames):
-            self._writer = self._writer or FragmentWriter(f"pipe:{self._descriptor}", self._settings)
+            self._writer = self._writer or fragment_writer(f"pipe:{self._descriptor}", self._settings)
             self._writer.write(torch.from_numpy(event.frames), event.sound)
         elif isinstance(event, Done) and self._writer:
             self._writer.finish()

@@ -41,6 +41,7 @@ SPLIT_HEADINGS = {
     "offload": "moving",
     "encoding": "encoding",
     "decoding": "decoding",
+    "writing": "writing",
 }
 
 
@@ -51,6 +52,9 @@ def plan(
     gpu: Annotated[
         str, typer.Option(metavar="NAME_OR_FILE", help="h100, h200, b200, a100, l40s, rtx4090, rtx5090, or a profile.")
     ] = "h100",
+    nodes: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Machines that hold the GPUs. Default: as few as can.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict a run's time and memory in every exact layout, without a GPU or weights."""
@@ -61,6 +65,8 @@ def plan(
     from fastvideo_cli.planning.profile import load_profile
 
     profile = load_profile(gpu)
+    if nodes:
+        profile = _spread_over(nodes, profile, overrides)
     planner = _load_planner(overrides, profile)
     _notice_assumptions(planner.overrides)
 
@@ -77,12 +83,38 @@ def plan(
         layouts = [asdict(prediction) for prediction in predictions]
         print(json.dumps({"layouts": layouts, "device": profile.name, "command": command_line}, indent=2))
         return
-    print(f"Predictions for {plain(profile.name)}, in seconds, without loading or compiling:")
+    print(f"Predictions for {_describe_machine(predictions[0], profile)}, in seconds from the prompt to the file:")
     _print_predictions(predictions)
+    print(f"\n{_describe_cold_start(predictions[0], profile)}")
     if recommended and command_line:
         _print_recommendation(recommended, command_line, profile)
     else:
         print("\nNone fits, nor with offloading, 8-bit weights, eight times the GPUs or an eighth of the frames.")
+
+
+def _spread_over(nodes: int, profile: "Profile", overrides: Overrides) -> "Profile":
+    from fastvideo_cli.parallel.layout import count_ranks
+
+    num_gpus = count_ranks(overrides)
+    if profile.cpu:
+        raise InputError(f"--nodes is for GPUs, and {profile.name} is a CPU.")
+    if num_gpus % nodes:
+        raise InputError(f"{num_gpus} GPU(s) cannot be divided evenly among --nodes {nodes}. Change --num-gpus.")
+    return profile.model_copy(update={"gpus_per_node": num_gpus // nodes})
+
+
+def _describe_machine(prediction: "Prediction", profile: "Profile") -> str:
+    num_gpus = int(prediction.flags[1])  # they begin with `--num-gpus N`
+    if num_gpus == 1:
+        return plain(profile.name)
+    nodes = "one node" if prediction.nodes == 1 else f"{prediction.nodes} nodes of {profile.gpus_per_node}"
+    return f"{num_gpus} × {plain(profile.name)} in {nodes}"
+
+
+def _describe_cold_start(prediction: "Prediction", profile: "Profile") -> str:
+    disk = f"{gigabytes(profile.disk_bandwidth)}/s"
+    text = f"Loading adds {prediction.stages['load']:.1f} s to the first video, from a disk that reads {disk}."
+    return f"{text} So does compiling, which is not priced." if prediction.compile else text
 
 
 def _notice_assumptions(overrides: Overrides) -> None:
@@ -121,10 +153,10 @@ def _as_flags(overrides: Overrides) -> list[str]:
     for name, setting in overrides.items():
         values = setting if name in settings_with(REPEATS) else [setting]
         for value in values:
-            words.append(flag(name))
+            words.append(flag(f"no_{name}" if value is False else name))
             if isinstance(value, tuple):
                 words.append(",".join(map(str, value)))
-            elif value is not True:
+            elif not isinstance(value, bool):
                 words.append(str(value))
     return words
 

@@ -1,5 +1,7 @@
 """Every speed-up that goes on a transformer, in the order that it is applied."""
 
+from typing import overload
+
 from torch import nn
 
 from fastvideo_cli.denoise.call_counter import count_calls
@@ -12,6 +14,16 @@ from fastvideo_cli.denoise.step_cache import add_step_cache, has_step_cache
 from fastvideo_cli.denoise.wrapper import TransformerWrapper
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.schema import Settings
+
+
+@overload
+def accelerate(transformer: nn.Module, family: Family) -> nn.Module: ...
+
+
+@overload
+def accelerate(
+    transformer: nn.Module, family: Family, loaded_with: Settings, offload: Offload | None = None
+) -> TransformerWrapper: ...
 
 
 def accelerate(

@@ -1,6 +1,6 @@
 """The causal sampler, after Self-Forcing: Wan makes its video a chunk at a time, over a cache of the earlier ones."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_cli.attention.causal import CausalAttention
+from fastvideo_cli.denoise.cfg_parallel import Prediction
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.sampler import Latents
+from fastvideo_cli.denoise.wrapper import TransformerWrapper
 from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
@@ -26,14 +28,14 @@ ROPE_THETA = 10_000  # Wan's
 class NoiseLevel(NamedTuple):
     timestep: float  # what the model is told
     sigma: float
-    expert: nn.Module
+    expert: TransformerWrapper
 
 
 @dataclass
 class CausalSampler:
     """Yields each chunk's latents, in fp32, as soon as it is denoised. Close it if you stop early."""
 
-    experts: list[nn.Module]  # as `accelerate` wraps them
+    experts: list[TransformerWrapper]
     texts: dict[int, Tensor]  # each prompt's embeddings, by the chunk where it takes effect
 
     def __call__(self, job: Job, generation: Generation) -> Generator[Latents, None, None]:
@@ -106,11 +108,10 @@ class ChunkLoop:
         """Later chunks see this one without noise. The journal holds no keys, so a resumed run computes them too."""
         # The first expert comes last, so that offloading finds it on the device for the next chunk.
         for expert in dict.fromkeys(level.expert for level in reversed(self.levels)):
-            unwrapped = expert.get_submodule("module")
-            with self.generation.call_between_steps(unwrapped):
-                self._call(unwrapped, clean, 0.0, text)
+            with self.generation.call_between_steps(expert.module):
+                self._call(expert.predict, clean, 0.0, text)
 
-    def _call(self, transformer: nn.Module, latents: Tensor, timestep: float, text: Tensor) -> Tensor:
+    def _call(self, transformer: Callable[..., Prediction], latents: Tensor, timestep: float, text: Tensor) -> Tensor:
         return transformer(
             hidden_states=latents.to(self.dtype),
             timestep=torch.full((1,), timestep, dtype=torch.float32, device=self.device),

@@ -4,7 +4,9 @@ Attention is one opaque operator in the graph. So a block is a single graph, whi
 windows or its ranks.
 """
 
+from contextlib import AbstractContextManager
 from math import e, log2, pi, sqrt
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +18,9 @@ from fastvideo_cli.denoise.routing import RunningAttention
 from fastvideo_cli.models.family import Family
 
 # Without it, Inductor chooses its reductions by timing, and the bits would differ between runs.
-INDUCTOR_OPTIONS = {"deterministic": True}
+INDUCTOR_OPTIONS: dict[str, Any] = {"deterministic": True}
+# Dynamo would stop compiling after eight variants of a block, and a long-lived process meets more sizes and LoRAs.
+MOST_VARIANTS = 1 << 16
 GELU_EXPONENT = -2 * sqrt(2 / pi) * log2(e)
 
 
@@ -65,6 +69,16 @@ class TanhGELU(nn.Module):
         wide = x.float()
         exponent = wide * (1 + 0.044715 * wide * wide) * GELU_EXPONENT
         return (wide * (1 + exponent.exp2()).reciprocal()).to(x.dtype)
+
+
+def compiler_settings() -> AbstractContextManager[object]:
+    """Return the settings to call compiled blocks under. Torch takes them only in this way, and they end with it.
+
+    A block that cannot be built runs uncompiled, with torch's warning, so that a default never costs a video.
+    """
+    return torch._dynamo.config.patch(
+        recompile_limit=MOST_VARIANTS, accumulated_recompile_limit=MOST_VARIANTS, suppress_errors=True
+    )
 
 
 def compile_blocks(transformer: nn.Module, family: Family) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fastvideo_cli.denoise.hooks import Call, running_generation
+from fastvideo_cli.denoise.hooks import Call, bound_generation
 
 if TYPE_CHECKING:
     from diffusers import SchedulerMixin
@@ -23,8 +23,8 @@ def with_estimates(kind: type[SchedulerMixin]) -> type[SchedulerMixin]:
         def step(self, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
             result = super().step(*args, **kwargs)
             call = signature.bind(self, *args, **kwargs).arguments
-            generation = running_generation()
-            if generation.estimate is None:  # a copy of this scheduler may step the sound next
+            generation = bound_generation()
+            if generation and generation.estimate is None:  # a copy of this scheduler may step the sound next
                 generation.estimate = partial(_clean_latents, self, call, result)
             return result
 

@@ -9,7 +9,7 @@ from torch import nn
 from fastvideo_cli.denoise.hooks import after, before
 from fastvideo_cli.denoise.host_weights import FlatWeights, HostWeights, weights_of
 from fastvideo_cli.denoise.prefetch import Prefetcher
-from fastvideo_cli.jobs.memory import Footprint, host_weight_bytes
+from fastvideo_cli.jobs.memory import Footprint, host_weight_bytes, offloads_transformers
 from fastvideo_cli.messages import notice
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel import devices
@@ -22,6 +22,7 @@ CPU = torch.device("cpu")
 ALONE = Group()
 WHAT_MOVES = {
     "none": "everything stays on the GPU",
+    "encoders": "the encoders visit the GPU for each new prompt",
     "model": "encoders and transformers take turns on the GPU",
     "block": "the transformer's blocks visit the GPU one at a time",
 }
@@ -31,7 +32,13 @@ def choose_offload(settings: Settings, size: Footprint, free: int) -> str:
     if settings.offload != "auto":
         return settings.offload
     mode = size.offload(free)
-    return "model" if mode == "block" and settings.shard_weights else mode
+    return "encoders" if mode != "none" and settings.shard_weights else mode
+
+
+def encoders_fit(settings: Settings, size: Footprint, mode: str, free: int) -> bool:
+    """Return whether offloaded encoders fit on the GPU, beside the weights that stay there."""
+    staying = 0 if offloads_transformers(settings, mode) else sum(size.experts)
+    return size.encoders_fit(staying, free)
 
 
 def _choose_mode(settings: Settings, size: Footprint, device: torch.device, free: int) -> str:
@@ -56,7 +63,7 @@ class Offload:
         self.mode = mode
         self.device = device
         self.encoder_storage_device = device if mode == "none" else CPU
-        self.transformer_storage_device = device if settings.shard_weights else self.encoder_storage_device
+        self.transformer_storage_device = CPU if offloads_transformers(settings, mode) else device
         self.encoder_device = device
         self.reserved = 0  # bytes that look free between videos, and that denoising will take
         self.host_memory = SharedMemory(world, takes_part=self.transformer_storage_device != device)
@@ -81,7 +88,7 @@ class Offload:
         offload.reserved = size.activations
         if mode == "model" and not settings.shard_weights:
             offload.reserved += max(size.experts)
-        if mode != "none" and mesh.device != CPU and not size.encoders_fit(free):
+        if mode != "none" and mesh.device != CPU and not encoders_fit(settings, size, mode, free):
             notice("The encoders do not fit on the GPU, so they run on the CPU.")
             offload.encoder_device = CPU
         return offload

@@ -1,10 +1,12 @@
 """The module that the engine's pipeline calls in place of a transformer. It decides whether the transformer runs."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from fastvideo_cli.denoise.cfg_parallel import Prediction
+from fastvideo_cli.denoise.compiling import compiler_settings
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.hooks import running_generation
 from fastvideo_cli.messages import RunError
@@ -44,9 +46,9 @@ class TransformerWrapper(Wrapper):
                 return stored
 
         if generation.cfg_parallel:
-            prediction = generation.cfg_parallel.predict(position.branch, self._predict, args, kwargs)
+            prediction = generation.cfg_parallel.predict(position.branch, self.predict, args, kwargs)
         else:
-            prediction = self._predict(*args, **kwargs)
+            prediction = self.predict(*args, **kwargs)
         generation.end_call()
 
         prediction = tuple(x.contiguous() for x in prediction)
@@ -56,8 +58,10 @@ class TransformerWrapper(Wrapper):
             journal.add(prediction)
         return prediction
 
-    def _predict(self, *args: object, **kwargs: object) -> Prediction:
-        return self.module(*args, **kwargs)
+    def predict(self, *args: object, **kwargs: object) -> Prediction:
+        """Run the transformer itself, as no step's call."""
+        with compiler_settings() if self.loaded_with.compile else nullcontext():
+            return self.module(*args, **kwargs)
 
     def _check_finite(self, prediction: Tensor, generation: Generation) -> None:
         """Every rank holds the same prediction, so all stop together."""

@@ -1,4 +1,4 @@
-"""The path of a causal video: each chunk is denoised, decoded and delivered before the next begins."""
+"""The path of a causal video: each chunk is denoised, and then decoded while the next one is."""
 
 from __future__ import annotations
 
@@ -9,46 +9,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fastvideo_cli.attention.position import Position
 from fastvideo_cli.denoise.causal import CausalSampler
+from fastvideo_cli.engine.chunk_decoder import ChunkDecoder
 from fastvideo_cli.engine.components import new_pipeline
-from fastvideo_cli.engine.decode import decode
 from fastvideo_cli.engine.record import LatentsHash, Made
 from fastvideo_cli.engine.run import Run
 from fastvideo_cli.jobs.causal import Chunks
 from fastvideo_cli.jobs.kept_keys import kv_cache_bytes
 from fastvideo_cli.jobs.parts import prompts_by_part
-from fastvideo_cli.models.family import Family
-from fastvideo_cli.models.wan_chunks import ChunkStrips
 from fastvideo_cli.outputs.latents import SavedLatents, save_latents
-from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 
 if TYPE_CHECKING:
-    from diffusers import AutoencoderKLWan
-
     from fastvideo_cli.engine.engine import Engine
-
-
-class ChunkDecoder:
-    """One video's. The first chunk decides on the strips, when the KV cache has taken its memory."""
-
-    def __init__(self, vae: AutoencoderKLWan, family: Family, settings: Settings, mesh: Mesh) -> None:
-        self.vae = vae
-        self.family = family
-        self.settings = settings
-        self.mesh = mesh
-        self.strips: ChunkStrips | None = None
-
-    def __call__(self, latents: Tensor) -> Tensor | None:
-        """The chunk's frames, on the replica's first rank."""
-        vae_input = self.family.vae_input(self.vae, latents, self.settings, torch.Generator())
-        self.strips = self.strips.following(vae_input) if self.strips else self._first_strips(vae_input)
-        frames, self.strips.count = decode(self.strips, self.mesh)
-        return frames
-
-    def _first_strips(self, vae_input: Tensor) -> ChunkStrips:
-        split = self.family.decoder(self.vae, vae_input, self.settings, self.mesh.replica.size, self.mesh.free_memory())
-        return ChunkStrips(self.vae, vae_input, len(split.regions()))
 
 
 def make_in_chunks(engine: Engine, run: Run) -> Made:
@@ -63,18 +37,35 @@ def make_in_chunks(engine: Engine, run: Run) -> Made:
     decoder = ChunkDecoder(engine.components["vae"], family, settings, mesh)
     latents_hash = LatentsHash()
     to_save: list[Tensor] = []
-    with closing(sampler(job, generation)) as chunks:
+    report_step = generation.on_step
+
+    def deliver() -> None:
+        with stages("decode"):
+            frames = decoder.finish()
+        with stages.paused():
+            run.delivery.add(frames)
+
+    def deliver_between_steps(finished: Position) -> None:
+        if decoder.is_busy and decoder.is_ready():
+            deliver()
+        report_step(finished)
+
+    generation.on_step = deliver_between_steps
+    with closing(decoder), closing(sampler(job, generation)) as chunks, stages("denoise"):
         for chunk in range(count):
-            with stages("denoise"):
-                latents = next(chunks).video
-            with stages("decode"):
-                frames = decoder(latents)
+            latents = next(chunks).video
+            if decoder.is_busy:
+                deliver()
+            on_host = latents.cpu()
+            latents_hash.add(on_host)
+            if settings.save_latents:
+                to_save.append(on_host)
+            with stages("decode", waits_for_device=False):
+                decoder.start(latents)
             if chunk == 0:
                 first_frame_seconds = time.perf_counter() - start
-            run.delivery.add(frames)
-            latents_hash.add(latents)
-            if settings.save_latents:
-                to_save.append(latents.cpu())
+            if chunk in (0, count - 1) or decoder.is_ready():
+                deliver()
 
     if path := settings.save_latents:
         whole = SavedLatents(torch.cat(to_save, dim=2))

@@ -1,5 +1,6 @@
 """Where a video's frames go once they are decoded: to its files, to a stream, or back to the caller."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastvideo_cli.engine.progress import Progress
-from fastvideo_cli.engine.record import Stages
+from fastvideo_cli.engine.stages import Stages
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.outputs.files import WriteError
 from fastvideo_cli.outputs.frames import FrameSaver
@@ -31,7 +32,12 @@ class Delivery:
         self._sounds: list[Sound] = []
         self._file: GrowingFile | None = None
         self._pngs: FrameSaver | None = None
+        self._written_ahead = 0  # frames of the part that is being decoded
         self.mesh.replica.run_on_rank0(lambda: self._open(video, held))
+
+    def write_ahead(self, frames: Tensor | None, sound: Sound | None) -> None:
+        """Start encoding the next frames of a part that `add` will get whole. `sound` is that of the whole part."""
+        self.mesh.replica.run_on_rank0(lambda: self._write_ahead(frames, sound))
 
     def add(self, frames: Tensor | None, sound: Sound | None = None) -> None:
         """`[T, H, W, 3]` bytes: the whole video, or its next part. All parts have sound or none."""
@@ -55,8 +61,20 @@ class Delivery:
         return Sound(np.concatenate([sound.samples for sound in self._sounds], axis=1), self._sounds[0].rate)
 
     def finish(self, record: Record) -> Record:
-        """The record then says what writing took."""
-        return self.mesh.replica.run_on_rank0(lambda: self._finish(record))
+        """Finish the files, and add the time that was waited for them to the record.
+
+        Only the first rank calls this. It leaves the device alone, so another video may be under way.
+        """
+        if self._pngs:
+            self._try(self._pngs.finish)
+        if self._file:
+            start = time.perf_counter()
+            self._file.finish()
+            stage = self._stages.measured["write"]
+            seconds = round(stage["seconds"] + time.perf_counter() - start, 3)
+            record["stages"]["write"] = stage | {"seconds": seconds}
+            self._file.land(record)
+        return record
 
     def _try(self, write: Callable[[], None]) -> None:
         try:
@@ -71,23 +89,19 @@ class Delivery:
         if settings.save_frames:
             self._pngs = FrameSaver(Path(settings.save_frames), self.job.key)
 
+    def _write_ahead(self, frames: Tensor | None, sound: Sound | None) -> None:
+        assert frames is not None
+        if self._file and len(frames):
+            self._file.write(frames, sound, first_frame=self._written_ahead)
+        self._written_ahead += len(frames)
+
     def _keep(self, frames: Tensor | None, sound: Sound | None) -> None:
         assert frames is not None
         if self.job.wanted.frames:
             self._frames.append(frames)
             self._sounds += [sound] if sound else []
         with self._stages("write"):
-            if self._file:
-                self._file.write(frames, sound)
+            self._write_ahead(frames[self._written_ahead :], sound)
+            self._written_ahead = 0
             if self._pngs:
                 self._pngs.write(frames)
-
-    def _finish(self, record: Record) -> Record:
-        if self._pngs:
-            self._try(self._pngs.finish)
-        if self._file:
-            with self._stages("write"):
-                self._file.finish()
-            record["stages"] |= self._stages.measured
-            self._file.land(record)
-        return record

@@ -12,23 +12,26 @@ from torch import Tensor
 
 from fastvideo_cli.attention.select.vsa import NO_GATES
 from fastvideo_cli.denoise.accelerate import accelerate
+from fastvideo_cli.denoise.compile_probe import can_compile
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.sampler import Latents, PipelineSampler, Sampler
 from fastvideo_cli.engine.chunks import make_in_chunks
 from fastvideo_cli.engine.components import load_components, new_pipeline
-from fastvideo_cli.engine.decode import decode_frames
+from fastvideo_cli.engine.decode import OnFrames, decode_frames
 from fastvideo_cli.engine.delivery import Delivery
 from fastvideo_cli.engine.events import Done, Emit, notices_as_events
 from fastvideo_cli.engine.footage import read_pictures
-from fastvideo_cli.engine.image_encoders import image_encoders_on_rank0
+from fastvideo_cli.engine.image_encoders import shared_image_encoders
+from fastvideo_cli.engine.landing import Landing
 from fastvideo_cli.engine.loras import AttachedLoras
 from fastvideo_cli.engine.preview import Previewer
 from fastvideo_cli.engine.progress import IsCancelled, Progress, never_cancelled
 from fastvideo_cli.engine.prompts import PromptEncoder
-from fastvideo_cli.engine.record import Stages, make_record
+from fastvideo_cli.engine.record import make_record
 from fastvideo_cli.engine.run import Run
 from fastvideo_cli.engine.segments import make_in_segments
+from fastvideo_cli.engine.stages import Stages
 from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
@@ -59,6 +62,8 @@ class Engine:
         with stages("load"):
             weight_specs = model.weight_specs()
             self.has_gates = any(spec.gates for spec in weight_specs.values())
+            self.is_compiled = settings.compile and can_compile(settings, weight_specs.values(), mesh)
+            settings = settings.model_copy(update={"compile": self.is_compiled})
             size = footprint(self.family, settings, model.files)
             self.offload = Offload.choose(settings, size, mesh, self.mesh.free_memory())
             self.components = load_components(model, weight_specs, mesh, self.offload)
@@ -71,7 +76,6 @@ class Engine:
         self._loras = AttachedLoras({name: self.components[name] for name in weight_specs}, self.family, mesh.device)
         self._unreported_stages = stages.measured  # loading goes into the first video's record
 
-    @torch.no_grad()
     def run(self, job: Job, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Done:
         """Make the job's video, unless it is there already.
 
@@ -79,11 +83,16 @@ class Engine:
         and after decoding. If that says yes, all ranks raise `Cancelled`. What either callback raises is raised on all
         ranks too.
         """
+        return self.make(job, emit, is_cancelled).land_on(self.mesh.replica)
+
+    @torch.no_grad()
+    def make(self, job: Job, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Landing:
+        """Do all of `run` that needs the device or the other ranks. The first rank must then land the result."""
         with notices_as_events(job.id, emit), ExitStack() as held:
             backend = self._on_every_rank(lambda: backend_for(job, self.family, self.mesh.device))
             video, finished = self.mesh.replica.run_on_rank0(lambda: _claim(job, held))
             if finished:
-                return Done(job.id, video, record=None)
+                return Landing(Done(job.id, video, record=None))
 
             stages = Stages(self.mesh.device, self._unreported_stages)
             with stages("lora") if job.loras else nullcontext():
@@ -98,14 +107,15 @@ class Engine:
             progress.started(job.steps(self.family))
             folder = workspace(video) if video else None
             run = Run(job, self.family, backend, free_memory, folder, stages, progress, delivery)
-            held.callback(self.offload.release)
-            with traced(job, delivery):
-                make = make_in_chunks if job.settings.chunk_frames else make_in_segments
-                made = make(self, run)
-            record = delivery.finish(make_record(job, made, self.mesh, stages, self.offload.mode))
+            try:
+                with traced(job, delivery):
+                    make = make_in_chunks if job.settings.chunk_frames else make_in_segments
+                    made = make(self, run)
+            finally:
+                self.offload.release()
+            record = make_record(job, made, self.mesh, stages, self.offload.mode, self.is_compiled)
             self._unreported_stages = {}
-            frames, sound = delivery.wanted_frames(), delivery.wanted_sound()
-            return Done(job.id, video, record, frames, sound, tuple(delivery.unwritten))
+            return Landing(Done(job.id, video, record), delivery, held.pop_all())
 
     def _on_every_rank(self, work: Callable[[], T]) -> T:
         """Ranks may have different GPUs or files. What one of them refuses, all must."""
@@ -125,7 +135,7 @@ class Engine:
         with stages("encode"):
             pictures = self.mesh.replica.run_on_rank0(lambda: read_pictures(job, first_frame))
             if pictures or self.family.takes_control:
-                components |= image_encoders_on_rank0(self.components, self.mesh, self.offload)
+                components |= shared_image_encoders(self.components, self.family, self.mesh, self.offload, stages)
             pipe = new_pipeline(components, self.family, pictures)
             embeddings = self.mesh.replica.run_on_rank0(lambda: self.encode(pipe, job.settings), self.mesh.device)
         sampler: Sampler = PipelineSampler(pipe, embeddings, pictures)
@@ -136,9 +146,12 @@ class Engine:
             self.offload.release()
         return latents
 
-    def decode(self, latents: Latents, settings: Settings, generator: torch.Generator) -> tuple[Tensor | None, int]:
-        """The frames, on the replica's first rank, and the number of pieces that they were decoded in."""
-        return decode_frames(self.components["vae"], latents.video, self.family, settings, generator, self.mesh)
+    def decode(
+        self, latents: Latents, settings: Settings, generator: torch.Generator, on_frames: OnFrames | None = None
+    ) -> tuple[Tensor | None, int]:
+        """Return the frames, on the replica's first rank, and the number of pieces that they were decoded in."""
+        vae = self.components["vae"]
+        return decode_frames(vae, latents.video, self.family, settings, generator, self.mesh, on_frames)
 
 
 def _claim(job: Job, held: ExitStack) -> tuple[Path | None, bool]:

@@ -1,4 +1,4 @@
-"""A stock pipeline encodes its inputs in mid-call. With these components, the first rank does that for all."""
+"""A stock pipeline encodes its inputs in mid-call. With these components, the ranks do that once, together."""
 
 from types import SimpleNamespace
 
@@ -8,14 +8,21 @@ from torch import Tensor, nn
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.wrapper import Wrapper
 from fastvideo_cli.engine.components import Components
-from fastvideo_cli.engine.onednn import onednn_convolutions
+from fastvideo_cli.engine.pieces import gather_pieces, own_regions, run_vae
+from fastvideo_cli.engine.stages import Stages
+from fastvideo_cli.models.encoding import repeated_frames
+from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Mesh
 
+FAILED = "Encoding the input failed."
 
-def image_encoders_on_rank0(components: Components, mesh: Mesh, offload: Offload) -> Components:
-    wrapped: Components = {"vae": VAEOnRank0(components["vae"], mesh)}
+
+def shared_image_encoders(
+    components: Components, family: Family, mesh: Mesh, offload: Offload, stages: Stages
+) -> Components:
+    wrapped: Components = {"vae": SharedVAE(components["vae"], family, mesh, stages)}
     if "image_encoder" in components:
-        wrapped["image_encoder"] = ImageEncoderOnRank0(components["image_encoder"], mesh, offload)
+        wrapped["image_encoder"] = ImageEncoderOnRank0(components["image_encoder"], mesh, offload, stages)
     return wrapped
 
 
@@ -27,19 +34,29 @@ def encoder_output(moments: Tensor) -> object:
     return AutoencoderKLOutput(DiagonalGaussianDistribution(moments))
 
 
-class VAEOnRank0(Wrapper):
-    def __init__(self, vae: nn.Module, mesh: Mesh) -> None:
+class SharedVAE(Wrapper):
+    """Every rank has the pixels, encodes its share of them, and gets all the latents."""
+
+    def __init__(self, vae: nn.Module, family: Family, mesh: Mesh, stages: Stages) -> None:
         super().__init__(vae)
+        self.family = family
         self.mesh = mesh
+        self.stages = stages
 
     def encode(self, pixels: Tensor) -> object:
-        moments = self.mesh.replica.run_on_rank0(lambda: self._moments(pixels), self.mesh.device)
+        with self.stages("encode"):
+            moments = self._moments(pixels.to(self.module.dtype))
         return encoder_output(moments.to(pixels.dtype))
 
     def _moments(self, pixels: Tensor) -> Tensor:
-        vae = self.module
-        with onednn_convolutions(self.mesh.device):
-            return vae.encode(pixels.to(vae.dtype)).latent_dist.parameters
+        mesh = self.mesh
+        split = self.family.encoder(self.module, pixels, repeated_frames(pixels), mesh.replica.size)
+        regions = own_regions(split.regions(), mesh)
+        pieces = gather_pieces(run_vae(lambda: [split.encode(region) for region in regions], mesh, FAILED), mesh)
+        moments = run_vae(lambda: split.join(pieces) if pieces else None, mesh, FAILED)
+        shared = mesh.replica.run_on_rank0(lambda: moments, mesh.device)
+        assert shared is not None
+        return shared
 
 
 class ImageEncoderOnRank0(nn.Module):
@@ -47,15 +64,17 @@ class ImageEncoderOnRank0(nn.Module):
 
     dtype = torch.float32
 
-    def __init__(self, encoder: nn.Module | None, mesh: Mesh, offload: Offload) -> None:
+    def __init__(self, encoder: nn.Module | None, mesh: Mesh, offload: Offload, stages: Stages) -> None:
         super().__init__()
         self.encoder = encoder
         self.mesh = mesh
         self.offload = offload
+        self.stages = stages
         self.device = mesh.device
 
     def forward(self, pixel_values: Tensor, output_hidden_states: bool) -> SimpleNamespace:
-        states = self.mesh.replica.run_on_rank0(lambda: self._last_hidden_states(pixel_values), self.device)
+        with self.stages("encode"):
+            states = self.mesh.replica.run_on_rank0(lambda: self._last_hidden_states(pixel_values), self.device)
         return SimpleNamespace(hidden_states=states)
 
     def _last_hidden_states(self, pixel_values: Tensor) -> tuple[Tensor, ...]:

@@ -1,58 +1,26 @@
 """What goes into a video's record: what made it, and what that cost."""
 
 import hashlib
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastvideo_cli.denoise.generation import Generation
+from fastvideo_cli.engine.stages import Stages
 from fastvideo_cli.jobs.dtypes import decoder_dtype, default_decoder_dtype
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.formats import FORMATS, format_of
 from fastvideo_cli.outputs.record import Record, versions
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.parallel.mesh import Group, Mesh
+from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.overrides import LAYOUT
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.sources import RECORD_VERSION
 from fastvideo_cli.weights.fingerprints import DIGEST_LENGTH
 
-Measurements = dict[str, dict[str, float]]  # by stage: its seconds and peak_memory_bytes
 SkippedSteps = dict[str, list[int]]  # by guidance branch
-
-
-class Stages:
-    """Seconds and peak memory of each stage on this rank. A stage may run any number of times."""
-
-    def __init__(self, device: torch.device, earlier: Measurements | None = None) -> None:
-        self.device = device
-        self.measured: Measurements = dict(earlier or {})
-
-    @contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
-        devices.take_peak_memory(self.device)
-        start = time.perf_counter()
-        with torch.profiler.record_function(name):
-            yield
-        devices.synchronize(self.device)
-        earlier = self.measured.get(name, {"seconds": 0, "peak_memory_bytes": 0})
-        self.measured[name] = {
-            "seconds": round(earlier["seconds"] + time.perf_counter() - start, 3),
-            "peak_memory_bytes": max(earlier["peak_memory_bytes"], devices.take_peak_memory(self.device)),
-        }
-
-    def with_highest_peaks(self, ranks: Group) -> Measurements:
-        """This rank's times, beside the peak memory of whichever rank needed the most."""
-        by_rank = ranks.all_gather_object(self.measured)
-        return {
-            name: stage | {"peak_memory_bytes": max(measured[name]["peak_memory_bytes"] for measured in by_rank)}
-            for name, stage in self.measured.items()
-        }
 
 
 def skipped_steps(generation: Generation, settings: Settings, mesh: Mesh) -> SkippedSteps:
@@ -121,7 +89,7 @@ class Made(NamedTuple):
     earlier_resumed_steps: int = 0  # of the segments before the last
 
 
-def make_record(job: Job, made: Made, mesh: Mesh, stages: Stages, offload: str) -> Record:
+def make_record(job: Job, made: Made, mesh: Mesh, stages: Stages, offload: str, is_compiled: bool) -> Record:
     """Every rank of the replica calls this."""
     settings, generation = job.settings, made.generation
     assert generation.schedule
@@ -129,7 +97,7 @@ def make_record(job: Job, made: Made, mesh: Mesh, stages: Stages, offload: str) 
     skipped = skipped_steps(generation, settings, mesh)
     return {
         "format_version": RECORD_VERSION,
-        "settings": settings.model_dump(mode="json"),
+        "settings": settings.model_dump(mode="json") | {"compile": is_compiled},
         "attention": {"backend": generation.attention_config.backend, "density": density},
         "approximations": approximations(generation.family, settings, density, skipped),
         "skipped_steps": skipped,

@@ -7,7 +7,7 @@ from pathlib import Path
 from fastvideo_cli.denoise.generation import Generation
 from fastvideo_cli.engine.delivery import Delivery
 from fastvideo_cli.engine.progress import Progress
-from fastvideo_cli.engine.record import Stages
+from fastvideo_cli.engine.stages import Stages
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.journal import Journal, journal_of_segment

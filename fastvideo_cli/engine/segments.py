@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastvideo_cli.attention.strategy import to_ours
 from fastvideo_cli.denoise.generation import Generation
-from fastvideo_cli.engine.decode import decode_sound
+from fastvideo_cli.engine.decode import OnFrames, decode_sound
 from fastvideo_cli.engine.footage import FRAMES_AT_ONCE, read_extended, read_soundtrack
 from fastvideo_cli.engine.record import LatentsHash, Made
 from fastvideo_cli.engine.run import Run
@@ -97,8 +97,8 @@ class Chain:
             self._save_extras(saved, generation)
 
         with self.run.stages("decode"):
-            frames, tiles = engine.decode(latents, settings, generation.generator)
             sound = self.ranks.run_for_rank0(lambda: self._sound_of(latents.audio, first_frame))
+            frames, tiles = engine.decode(latents, settings, generation.generator, self._writing_ahead(sound))
         segment = None if frames is None else Segment(saved, frames, sound)
         if not is_last:  # which keeps its steps instead, since the record needs its `Generation`
             self.ranks.run_on_rank0(lambda: self._keep(index, segment))
@@ -128,6 +128,20 @@ class Chain:
         blocks = read_extended(self.job, self._sample_rate)
         for _ in range(0, self.job.inputs.extended_frames, FRAMES_AT_ONCE):
             self._add(*self.ranks.run_for_rank0(lambda: next(blocks)) or (None, None))
+
+    def _writing_ahead(self, sound: Sound | None) -> OnFrames:
+        """Return what passes a segment's frames to the file as they are decoded, without any repeated one."""
+        settings = self.job.settings
+        repeated = 0 if self._last_frame is None else 1
+        if sound:
+            sound = sound.of_frames(repeated, settings.num_frames - repeated, settings.fps)
+
+        def write_ahead(frames: Tensor | None) -> None:
+            nonlocal repeated
+            self.run.delivery.write_ahead(None if frames is None else frames[repeated:], sound)
+            repeated = 0
+
+        return write_ahead
 
     def _deliver(self, segment: Segment | None) -> None:
         if segment is None:

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -36,9 +36,10 @@ def traced(job: Job, delivery: Delivery) -> Iterator[None]:
 
 
 def _export(profile: torch.profiler.profile, path: Path) -> None:
-    """The profiler raises nothing when it fails, and leaves its own unfinished file."""
+    """A profiler that fails leaves its own unfinished file, and only in newer torches raises an error."""
     with atomic(path) as partial:
-        profile.export_chrome_trace(str(partial))
+        with suppress(RuntimeError):
+            profile.export_chrome_trace(str(partial))
         Path(f"{partial}.tmp").unlink(missing_ok=True)
         if not partial.exists():
             raise OSError(errno.ENOSPC, "the profiler could not finish it, as with a full disk or a file size limit")

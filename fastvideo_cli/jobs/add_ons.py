@@ -1,37 +1,19 @@
 """`--config fast` and `fastest`: of an add-on preset's settings, take those that help this model on this device."""
 
-import os
-import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.messages import flag, notice
 from fastvideo_cli.models.family import Family
-from fastvideo_cli.parallel import devices
+from fastvideo_cli.parallel.capabilities import ADA, AMPERE
 from fastvideo_cli.settings.overrides import Overrides, merge, uses_stale_kv
-from fastvideo_cli.weights.products import CAPABILITIES
 from tile_attn.triton_backend.configs import HEAD_DIMS
 
 SPARSE_ATTENTION = ("attention", "density", "tile_score", "dense_steps")
 EIGHT_BITS = ("attention_precision", "linear_precision")
 GPU_ONLY = (*EIGHT_BITS, "compile", "vae_dtype")
 FEWEST_STEPS_TO_CACHE = 10
-HOPPER = (9, 0)
-
-
-class Hardware(NamedTuple):
-    is_gpu: bool
-    has_fp8: bool = False
-    has_bf16_and_int8: bool = False
-    has_compiler: bool = True
-
-    @classmethod
-    def here(cls, device: str) -> "Hardware":
-        if device == "cpu":
-            return cls(is_gpu=False)
-        capability = devices.capability(device) or HOPPER  # a dry run may name a GPU that this machine lacks
-        has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
-        return cls(True, capability >= CAPABILITIES["fp8"], capability >= CAPABILITIES["int8"], has_compiler)
 
 
 class LeftOut(NamedTuple):
@@ -43,13 +25,11 @@ def apply_add_on(overrides: Overrides, family: Family, hardware: Hardware, keeps
     if "add_on" not in overrides:
         return overrides
     name, offered = overrides["add_on"]
-    offered = dict(offered)
-    if hardware.is_gpu and not hardware.has_fp8:
-        offered |= {setting: "int8" for setting in EIGHT_BITS if offered.get(setting) == "fp8"}
+    offered = _with_formats_for(hardware, offered, has_fp8_weights=overrides.get("weight_dtype") == "fp8")
 
     omissions = []
     obstacles = [
-        *_of_device(hardware),
+        *_of_device(hardware, offered),
         *_of_model(overrides, family, keeps_attention),
         *_of_settings(overrides, offered),
     ]
@@ -58,20 +38,39 @@ def apply_add_on(overrides: Overrides, family: Family, hardware: Hardware, keeps
             omissions.append(f"{_as_flags(dropped)}, since {reason}")
     text = f"--config {name} adds {_as_flags(offered) or 'nothing'}."
     notice(f"{text} Left out: {'; '.join(omissions)}." if omissions else text)
+    if hardware.compiler_problem and "compile" not in overrides:
+        offered["compile"] = False  # or the default would try it, and say the same again
     return merge(overrides, {"add_on": None}, offered)
+
+
+def _with_formats_for(hardware: Hardware, offered: Overrides, has_fp8_weights: bool) -> Overrides:
+    """Return the offered settings with this GPU's fastest 8-bit formats in place of fp8, which is Hopper's."""
+    if not hardware.is_gpu or hardware.is_hopper_or_its_successor:
+        return dict(offered)
+    has_fp8 = hardware.is_at_least(ADA)
+    formats = {
+        "linear_precision": "fp8" if has_fp8 and has_fp8_weights else "int8",
+        "attention_precision": "int8-fp8" if has_fp8 else "int8",
+    }
+    return {name: formats[name] if value == "fp8" else value for name, value in offered.items()}
 
 
 def _as_flags(settings: Overrides) -> str:
     return " ".join(flag(name) if value is True else f"{flag(name)} {value}" for name, value in settings.items())
 
 
-def _of_device(hardware: Hardware) -> Iterator[LeftOut]:
+def _of_device(hardware: Hardware, offered: Overrides) -> Iterator[LeftOut]:
     if not hardware.is_gpu:
         yield LeftOut(GPU_ONLY, "these are chosen for GPUs")
-    if not hardware.has_bf16_and_int8:
+    if not hardware.is_at_least(AMPERE):
         yield LeftOut((*EIGHT_BITS, "vae_dtype"), "this GPU is too old")
-    if not hardware.has_compiler:
-        yield LeftOut((*EIGHT_BITS, "compile"), "there is no C compiler")
+    if hardware.compiler_problem:
+        yield LeftOut((*EIGHT_BITS, "compile"), hardware.compiler_problem)
+    if offered.get("attention_precision") == "int8-fp8":
+        if not hardware.is_at_least(ADA):
+            yield LeftOut(("attention_precision",), "this GPU has no fp8")
+        if hardware.is_hopper_or_its_successor:
+            yield LeftOut(("attention_precision",), "flash-attn 4 is as fast in 16 bits on this GPU")
 
 
 def _of_model(overrides: Overrides, family: Family, keeps_attention: bool) -> Iterator[LeftOut]:

@@ -40,6 +40,8 @@ class Request:
     job: Job | None = None  # once it is prepared
     files: Files = field(default_factory=dict)  # in memory
     wanted: Wanted = field(default_factory=Wanted)
+    # No later request reads or writes its files, so the next video may start while they are being finished.
+    is_independent: bool = False
 
     def prepare(self, model: Model) -> Job:
         if self.error:
@@ -122,7 +124,8 @@ def check(requests: Iterable[Request], model: Model) -> Checked:
             checked.finished.append(target.video)
         else:
             kept_bytes += _bytes_of(job)
-            checked.pending.append(replace(request, job=job) if kept_bytes <= KEPT_JOB_BYTES else request)
+            kept_job = job if kept_bytes <= KEPT_JOB_BYTES else None
+            checked.pending.append(replace(request, job=kept_job, is_independent=True))
             replaced += replaced_by(job.settings)
         seen.add((key, target.video))
         read.update(read_by(job.settings))

@@ -14,6 +14,7 @@ from fastvideo_cli.jobs.kept_keys import kv_cache_bytes, row_bytes
 from fastvideo_cli.models.checkpoint import ENCODERS
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.models.wan import Wan
+from fastvideo_cli.models.wan_vae import FamilyWithWanVAE
 from fastvideo_cli.parallel.devices import DTYPES, total_memory
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import empty_model, takes_fp8
@@ -23,13 +24,19 @@ from fastvideo_cli.weights.spec import Files
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-USABLE = 0.85  # of free memory; the rest is left for the allocator and the libraries' workspaces
+# Left free for the allocator, the libraries' workspaces and errors in the estimate: this share of a small GPU's free
+# memory, and on a large one these bytes and this share of the activations.
+HEADROOM_SHARE = 0.15
+HEADROOM_BYTES = 6e9
+HEADROOM_PER_ACTIVATION = 0.5
 # A block's peak, in rows of the model's width per token, as traced by `fastvideo plan`.
 ROWS_PER_TOKEN = 12
 ROWS_PER_TOKEN_WITH_TIMESTEPS = 42
 ROWS_FOR_ROUNDING = 10  # more, for the fp32 temporaries of 8-bit products that are not compiled
+BYTES_PER_STORED_WEIGHT = 4
 QUANTIZED_BYTES_PER_WEIGHT = 1.5  # a file with fewer is quantised
 ENCODING_BYTES_PER_PIXEL = 14_000  # Wan's VAE, in fp32
+ENCODING_MARGINS = 144  # pixels, on both sides of a rank's strip together
 
 
 def empty_encoder(config: Mapping[str, Any]) -> "PreTrainedModel":
@@ -46,23 +53,33 @@ class Footprint:
     encoders: int
     vae: int
     activations: int
-    image_encoding: int = 0  # the VAE's peak on the first rank, before any transformer has run
+    image_encoding: int = 0  # the VAE's peak, before any transformer has run
     streaming: int = 0  # a causal video's KV cache and decoder, which work beside the transformer
 
     @property
     def weights(self) -> int:
         return sum(self.experts) + self.encoders + self.vae
 
-    def encoders_fit(self, free: int) -> bool:
-        """With nothing but the VAE beside them. If not, offloaded encoders run on the CPU."""
-        return self.encoders + self.vae <= USABLE * free
+    def encoders_fit(self, transformer_bytes: int, free: int) -> bool:
+        """Return whether they fit beside the VAE and that much of the transformers. If not, they run on the CPU."""
+        return _fits(transformer_bytes + self.vae + self.encoders, 0, free)
 
     def offload(self, free: int) -> str:
-        """The least offloading that fits."""
-        working = self.activations + self.streaming
-        if self.weights + max(working, self.image_encoding) <= USABLE * free:
+        """Return the least offloading that fits."""
+        if self._fits_beside(self.weights, free):
             return "none"
-        return "model" if max(self.experts) + self.vae + working <= USABLE * free else "block"
+        if self._fits_beside(sum(self.experts) + self.vae, free) and self.encoders_fit(sum(self.experts), free):
+            return "encoders"
+        return "model" if _fits(max(self.experts) + self.vae + self.streaming, self.activations, free) else "block"
+
+    def _fits_beside(self, weights: int, free: int) -> bool:
+        encoding_fits = _fits(weights + self.image_encoding, 0, free)
+        return encoding_fits and _fits(weights + self.streaming, self.activations, free)
+
+
+def _fits(known: int, activations: int, free: int) -> bool:
+    headroom = min(HEADROOM_SHARE * free, HEADROOM_BYTES + HEADROOM_PER_ACTIVATION * activations)
+    return known + activations + headroom <= free
 
 
 class WeightCounts(NamedTuple):
@@ -125,15 +142,22 @@ def _activation_bytes(family: Family, settings: Settings) -> int:
 def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
     encoders = [name for name in family.configs if name.startswith(ENCODERS)]
     shards = settings.sp_size if settings.shard_weights else 1
-    encoded_pixels = settings.height * settings.width if family.image == "required" or family.takes_control else 0
     return Footprint(
         experts=tuple(_expert_bytes(name, family, settings, files) // shards for name in family.experts),
         encoders=sum(_encoder_bytes(name, family, settings) for name in encoders),
         vae=_vae_bytes(family, settings),
         activations=_activation_bytes(family, settings),
-        image_encoding=ENCODING_BYTES_PER_PIXEL * encoded_pixels,
+        image_encoding=_image_encoding_bytes(family, settings),
         streaming=_streaming_bytes(family, settings),
     )
+
+
+def _image_encoding_bytes(family: Family, settings: Settings) -> int:
+    if not (family.image == "required" or family.takes_control or settings.video_path):
+        return 0
+    ranks = settings.ranks_per_replica if isinstance(family, FamilyWithWanVAE) else 1
+    strip_width = min(settings.width, settings.width // ranks + ENCODING_MARGINS)
+    return ENCODING_BYTES_PER_PIXEL * settings.height * strip_width
 
 
 def _streaming_bytes(family: Family, settings: Settings) -> int:
@@ -143,6 +167,17 @@ def _streaming_bytes(family: Family, settings: Settings) -> int:
     in_fp32 = family.decoding_bytes(settings.height * settings.width, settings.chunk_frames)
     decoder = in_fp32 * decoder_dtype(family, settings).itemsize // torch.float32.itemsize
     return kv_cache_bytes(family, settings) + decoder // settings.sp_size
+
+
+def checkpoint_bytes(family: Family) -> int:
+    """Return the size of the weight files, from the configs alone."""
+    names = [*family.experts, "vae", *(name for name in family.configs if name.startswith(ENCODERS))]
+    return sum(_count_weights(family, name).total for name in names) * BYTES_PER_STORED_WEIGHT
+
+
+def offloads_transformers(settings: Settings, offload: str) -> bool:
+    """Sharded weights stay on the GPUs in any mode."""
+    return offload in ("model", "block") and not settings.shard_weights
 
 
 def replicas_on_node(settings: Settings, ranks: int) -> int:
@@ -156,7 +191,7 @@ def host_weight_bytes(size: Footprint, settings: Settings, offload: str, ranks: 
         return encoders + ranks * (sum(size.experts) + size.vae)
     if offload == "none":
         return 0
-    if settings.shard_weights:
+    if not offloads_transformers(settings, offload):
         return encoders
     return encoders + ceil(ranks / sharers) * sum(size.experts)
 
@@ -167,7 +202,8 @@ def most_replicas(family: Family, settings: Settings, files: Files, videos: int)
     memory = total_memory(settings.device)
     if settings.device == "cpu":
         memory //= ranks
-    alone = footprint(family, settings.model_copy(update={"sp_size": 1, "cfg_parallel": False}), files)
+    one_rank = {"num_gpus": 1, "dp_size": 1, "sp_size": 1, "cfg_parallel": False}
+    alone = footprint(family, settings.model_copy(update=one_rank), files)
     divisors = [count for count in range(2, min(ranks, videos) + 1) if ranks % count == 0]
     for replicas in reversed(divisors):
         size = replace(alone, activations=alone.activations * replicas // ranks)

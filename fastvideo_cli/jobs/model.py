@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from fastvideo_cli.inputs import downloads
-from fastvideo_cli.jobs.add_ons import Hardware, apply_add_on
+from fastvideo_cli.jobs.add_ons import apply_add_on
+from fastvideo_cli.jobs.compile_default import with_compile_default
+from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.loras import LORA_SETTINGS, video_loras
 from fastvideo_cli.jobs.memory import most_replicas
@@ -20,6 +22,7 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.extras import EXTRAS
 from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.record import versions
+from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.parallel.mesh import Group
 from fastvideo_cli.settings.overrides import LAYOUT, Overrides, as_preset, merge
@@ -74,15 +77,19 @@ class Model:
     fetch_image: downloads.Fetch = field(default=downloads.fetch)
 
     @classmethod
-    def open(cls, checkpoint: Checkpoint, overrides: Overrides, videos: int = 1, dry: bool = False) -> "Model":
+    def open(cls, checkpoint: Checkpoint, overrides: Overrides, videos: int = 0, dry: bool = False) -> "Model":
+        """`videos` is the number that will be made, or 0 if they are asked for later."""
         family = detect(checkpoint.configs, checkpoint.source)
-        overrides = for_checkpoint(overrides, checkpoint, family, Hardware.here(overrides["device"]))
+        hardware = Hardware.here(overrides["device"])
+        overrides = for_checkpoint(overrides, checkpoint, family, hardware)
         settings = resolve(resolve_layout(overrides, family), family)
+        overrides = with_compile_default(overrides, settings, family, hardware, videos)
         check_linear_precision(settings.linear_precision, settings.device)
         files = _locate_files(settings, fetch=not dry)
         only_num_gpus_given = overrides.keys() & LAYOUT == {"num_gpus"}
         layout_is_automatic = settings.num_gpus > 1 and only_num_gpus_given
-        if layout_is_automatic and videos > 1 and not settings.shard_weights:
+        knows_memory = settings.device == "cpu" or devices.gpu_count() > 0  # a dry run may be for another machine
+        if layout_is_automatic and videos > 1 and knows_memory and not settings.shard_weights:
             overrides = overrides | {"dp_size": most_replicas(family, settings, files, videos)}
         model = cls(checkpoint, family, resolve_layout(overrides, family), files, dry)
         if layout_is_automatic:

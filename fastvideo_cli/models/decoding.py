@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Protocol
@@ -23,9 +23,11 @@ class Split(Protocol):
 
     def regions(self) -> list[Region]: ...
 
-    def decode(self, region: Region) -> Tensor: ...
+    def decode(self, region: Region) -> Iterator[Tensor]:
+        """Yield the region's piece of each span of frames, in order. Most VAEs give all frames as one span."""
 
-    def join(self, pieces: list[Tensor]) -> Tensor: ...
+    def join(self, pieces: list[Tensor]) -> Tensor:
+        """Return one span's frames, from each region's piece of it."""
 
     def smaller(self) -> Split | None:
         """The same video in smaller pieces, if there can be any."""
@@ -57,9 +59,9 @@ class Tiles:
         height, width = self.latents.shape[-2:]
         return [(rows, columns) for rows in self._spans(height) for columns in self._spans(width)]
 
-    def decode(self, region: Region) -> Tensor:
+    def decode(self, region: Region) -> Iterator[Tensor]:
         rows, columns = region
-        return to_bytes(self.vae_decode(self.latents[..., rows, columns]))
+        yield to_bytes(self.vae_decode(self.latents[..., rows, columns]))
 
     def join(self, pieces: list[Tensor]) -> Tensor:
         if len(pieces) == 1:

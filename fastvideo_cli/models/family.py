@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_cli.models.decoding import Split, Tiles
+from fastvideo_cli.models.encoding import EncodingSplit, WholeFrames
 from fastvideo_cli.models.processors import SelfAttention
 from fastvideo_cli.models.sharding import ShardEdit, TextMask, TokenInput
 from fastvideo_cli.settings.overrides import Overrides
@@ -243,6 +244,10 @@ class Family(ABC):
 
     def prepare_vae(self, vae: ModelMixin, decoder_dtype: torch.dtype) -> None:  # noqa: B027
         """Change a VAE that has just been loaded. With `fp32_vae`, this must cast its decoder."""
+
+    def encoder(self, vae: ModelMixin, pixels: Tensor, repeats: Sequence[bool], ranks: int) -> EncodingSplit:
+        """Return the pieces in which to encode `pixels`. `repeats` tells which frames equal the one before."""
+        return WholeFrames(vae, pixels)
 
     def vae_input(self, vae: ModelMixin, latents: Tensor, settings: Settings, generator: torch.Generator) -> Tensor:
         """What the VAE decodes, `[1, C, T, H, W]`, from what the pipeline returns. `generator` drew its noise."""

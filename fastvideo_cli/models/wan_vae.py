@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
@@ -12,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from fastvideo_cli.models.decoding import Region, Split, to_bytes
+from fastvideo_cli.models.encoding import EncodingSplit
 from fastvideo_cli.models.family import Configs, Family
 from fastvideo_cli.models.wan_decoder import keep_channels_last
+from fastvideo_cli.models.wan_encoder import EncodingStrips, FeatureCache
 from fastvideo_cli.parallel.exchange import even_slices
 from fastvideo_cli.settings.schema import Settings
 
@@ -21,8 +25,7 @@ if TYPE_CHECKING:
     from diffusers import AutoencoderKLWan
 
 BYTES_PER_CHANNEL = 210  # of the decoder's last stage, per pixel: a 720p frame with 96 channels peaks at 18 GB
-# Three fp32 colours. The decoder holds the finished frames twice while it joins them, and once more as it clamps them.
-BYTES_PER_FINISHED_PIXEL = 3 * 4 * 3
+BYTES_PER_FINISHED_PIXEL = 3  # a rank's earlier strips wait for its last one
 USABLE_MEMORY = 0.7
 DEFAULT_BASE_DIM = 96
 
@@ -63,6 +66,9 @@ class FamilyWithWanVAE(Family):
         mean = torch.tensor(vae.config.latents_mean).to(like).view(-1, 1, 1, 1)
         std = torch.tensor(vae.config.latents_std).to(like).view(-1, 1, 1, 1)
         return mean, std
+
+    def encoder(self, vae: AutoencoderKLWan, pixels: Tensor, repeats: Sequence[bool], ranks: int) -> EncodingSplit:
+        return EncodingStrips(vae, pixels, repeats, ranks)
 
     def decoder(
         self, vae: AutoencoderKLWan, latents: Tensor, settings: Settings, ranks: int, free_memory: int
@@ -108,23 +114,11 @@ class Strips:
         strips = even_slices(slice(0, self.width), min(self.count, self.width))
         return [(slice(None), columns) for columns in strips]
 
-    def decode(self, region: Region) -> Tensor:
+    def decode(self, region: Region) -> Iterator[Tensor]:
+        """Yield the strip's frames, a latent frame's at a time."""
         _, strip = region
-        with ExitStack() as cleanup:
-            cleanup.callback(self.vae.clear_cache)
-            origin = 0  # the column of the whole frame at which this stage's input begins
-            for stage, (block, margin) in enumerate(zip(self.vae.decoder.up_blocks, self._margins())):
-                scale = 2**stage
-                start = max(0, strip.start * scale - margin)
-                stop = min(self.width * scale, strip.stop * scale + margin)
-                crop = partial(_crop_input, slice(start - origin, stop - origin))
-                cleanup.enter_context(block.register_forward_pre_hook(crop))
-                origin = 2 * start
-            video = self._run_vae(strip)
-        patch = self.vae.config.patch_size or 1
-        left = (strip.start * scale - start) * patch
-        right = (strip.stop * scale - start) * patch
-        return to_bytes(video[..., left:right])
+        cache: FeatureCache = defaultdict(lambda: None)
+        return map(to_bytes, self._decode_strip(strip, cache))
 
     def join(self, pieces: list[Tensor]) -> Tensor:
         return torch.cat(pieces, dim=2)
@@ -132,8 +126,29 @@ class Strips:
     def smaller(self) -> Strips | None:
         return replace(self, count=2 * self.count) if self.count < self.width else None
 
-    def _run_vae(self, strip: slice) -> Tensor:
-        return self.vae.decode(self.latents, return_dict=False)[0]
+    def _decode_strip(self, strip: slice, cache: FeatureCache) -> Iterator[Tensor]:
+        """Yield `[1, 3, T, H, W]` for each latent frame. `vae.decode` would hold them back until the last."""
+        from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+
+        for frame in self.vae.post_quant_conv(self.latents).split(1, dim=2):
+            with self._cropped_to(strip) as columns:
+                starts_video = not cache
+                decoded = self.vae.decoder(frame, feat_cache=cache, feat_idx=[0], first_chunk=starts_video)
+            yield unpatchify(decoded[..., columns], self.vae.config.patch_size or 1)
+
+    @contextmanager
+    def _cropped_to(self, strip: slice) -> Iterator[slice]:
+        """Crop the input of each of the decoder's stages. This yields the strip's columns in the decoder's output."""
+        with ExitStack() as hooks:
+            origin = 0  # the column of the whole frame at which this stage's input begins
+            for stage, (block, margin) in enumerate(zip(self.vae.decoder.up_blocks, self._margins())):
+                scale = 2**stage
+                start = max(0, strip.start * scale - margin)
+                stop = min(self.width * scale, strip.stop * scale + margin)
+                crop = partial(_crop_input, slice(start - origin, stop - origin))
+                hooks.enter_context(block.register_forward_pre_hook(crop))
+                origin = 2 * start
+            yield slice(strip.start * scale - start, strip.stop * scale - start)
 
     def _margins(self) -> list[int]:
         """For each stage, how many columns of its input the convolutions from there on reach."""

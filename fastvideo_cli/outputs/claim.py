@@ -40,7 +40,7 @@ def claim(settings: Settings, key: str) -> Iterator[Target]:
             _take_over_earlier_journal(target.video, key)
             folder.mkdir(parents=True, exist_ok=True)
         owner = folder / f"{key}.owner"
-        lock = FileLock(folder / "lock")
+        lock = FileLock(folder / "lock", thread_local=False)  # another thread may finish the file
         try:
             lock.acquire(timeout=1)  # long enough for a run that has just taken it to say who it is
         except Timeout:

@@ -16,7 +16,8 @@ THREADS = "4"  # an encoder's output depends on their number, so that is fixed
 # Without `cpu-independent`, its AVX-512 code reads uninitialised memory, and the pixels differ from run to run.
 X264 = {"threads": THREADS, "x264-params": "cpu-independent=1"}
 # Half of x264's default. These frames stay in memory while the next segment is decoded.
-SHORT_LOOKAHEAD = {"rc-lookahead": "20"}
+LOOKAHEAD_FRAMES = 20
+SHORT_LOOKAHEAD = {"rc-lookahead": str(LOOKAHEAD_FRAMES)}
 
 
 class Format(NamedTuple):

@@ -1,13 +1,11 @@
 """A fragmented mp4, which plays while it is being written."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import av
-from torch import Tensor
 
+from fastvideo_cli.outputs.background import BackgroundVideoWriter
 from fastvideo_cli.outputs.formats import FORMATS, INDEX_FIRST, X264, format_of
-from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.settings.schema import Settings
@@ -29,31 +27,9 @@ def fragments_path(video: Path) -> Path:
     return workspace(video) / "fragments.mp4"
 
 
-class FragmentWriter:
-    """Encodes some frames while the next are made, and never falls further behind."""
-
-    def __init__(self, url: str, settings: Settings) -> None:
-        self._writer = VideoWriter(url, "mp4", settings.fps, settings.crf, FRAGMENTED)
-        self._thread = ThreadPoolExecutor(1, "fragments")
-        self._pending: Future[None] | None = None
-
-    def write(self, frames: Tensor, sound: Sound | None = None) -> None:
-        """An error in writing them is raised by the next call."""
-        self._wait()
-        self._pending = self._thread.submit(self._writer.write, frames, sound)
-
-    def finish(self) -> None:
-        self._wait()
-        self._writer.finish()
-
-    def close(self) -> None:
-        """Finished or not. What was written still plays."""
-        self._thread.shutdown()
-        self._writer.close()
-
-    def _wait(self) -> None:
-        if self._pending:
-            self._pending.result()
+def fragment_writer(url: str, settings: Settings) -> BackgroundVideoWriter:
+    """Return a writer that encodes some frames while the next are made, and never falls further behind."""
+    return BackgroundVideoWriter(VideoWriter(url, "mp4", settings.fps, settings.crf, FRAGMENTED), backlog_bytes=0)
 
 
 def defragment(fragments: Path, path: Path) -> None:

@@ -5,14 +5,17 @@ from pathlib import Path
 from torch import Tensor
 
 from fastvideo_cli.messages import warn
+from fastvideo_cli.outputs.background import BackgroundVideoWriter
 from fastvideo_cli.outputs.files import atomic, land, writing
 from fastvideo_cli.outputs.formats import format_of
-from fastvideo_cli.outputs.fragments import FragmentWriter, defragment, fragments_path, is_fragmented
+from fastvideo_cli.outputs.fragments import defragment, fragment_writer, fragments_path, is_fragmented
 from fastvideo_cli.outputs.record import Record, record_path, to_json
 from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.outputs.video import VideoWriter
 from fastvideo_cli.settings.schema import Settings
+
+BACKLOG_BYTES = 256 << 20  # five seconds at 720p, so that decoding such a video never waits for the encoder
 
 
 class GrowingFile:
@@ -20,28 +23,30 @@ class GrowingFile:
         self.video = video
         self._partial = workspace(video) / "video.part"
         self._is_empty = True
-        self._writer: FragmentWriter | VideoWriter
-        if is_fragmented(settings):
+        self._is_fragmented = is_fragmented(settings)
+        if self._is_fragmented:
             path = fragments_path(video)
             with writing(video):
                 path.unlink(missing_ok=True)  # an earlier attempt's, which somebody may still be reading
                 path.touch()
-            self._writer = FragmentWriter(str(path), settings)
+            self._writer = fragment_writer(str(path), settings)
         else:
-            self._writer = VideoWriter(str(self._partial), format_of(settings), settings.fps, settings.crf)
+            writer = VideoWriter(str(self._partial), format_of(settings), settings.fps, settings.crf)
+            self._writer = BackgroundVideoWriter(writer, BACKLOG_BYTES)
 
-    def write(self, frames: Tensor, sound: Sound | None) -> None:
+    def write(self, frames: Tensor, sound: Sound | None, first_frame: int) -> None:
+        """Start encoding these frames, which begin `first_frame` frames into `sound`."""
         with writing(self.video):
             if self._is_empty and not self._partial.parent.exists():
                 warn(f"Cannot write {self.video}: its folder was deleted. It is made again, and the run goes on.")
                 self._partial.parent.mkdir(parents=True)
             self._is_empty = False
-            self._writer.write(frames, sound)
+            self._writer.write(frames, sound, first_frame)
 
     def finish(self) -> None:
         with writing(self.video):
             self._writer.finish()
-            if isinstance(self._writer, FragmentWriter):
+            if self._is_fragmented:
                 defragment(fragments_path(self.video), self._partial)
 
     def land(self, record: Record) -> None:

@@ -33,12 +33,12 @@ class VideoWriter:
         self._sound: av.AudioStream | None = None
         self._frames = self._samples = 0  # so far
 
-    def write(self, frames: Tensor, sound: Sound | None = None) -> None:
-        """`[T, H, W, 3]` uint8 on the CPU, and what is heard while they show."""
+    def write(self, frames: Tensor, sound: Sound | None = None, first_frame: int = 0) -> None:
+        """Encode `[T, H, W, 3]` uint8 frames, which begin `first_frame` frames into `sound`."""
         if self._picture is None:
             self._picture = self._add_picture(*frames.shape[1:3])
             self._sound = self._add_sound(sound.rate) if sound else None
-        for index, pixels in enumerate(frames):
+        for index, pixels in enumerate(frames, start=first_frame):
             self._write_frame(self._picture, pixels.contiguous().numpy())
             if sound and self._sound:  # frame by frame, so that the file can play while it is read
                 self._write_sound(self._sound, sound.of_frames(index, 1, self._fps))

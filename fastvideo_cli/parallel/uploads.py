@@ -1,4 +1,4 @@
-"""Copy pageable host memory to a GPU while it computes. All use of CUDA's streams and events is here."""
+"""Copy pageable host memory to a GPU while it computes."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass

@@ -2,21 +2,25 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from math import ceil
 
 import torch
 
-from fastvideo_cli.denoise.offload import choose_offload
-from fastvideo_cli.jobs.add_ons import Hardware
+from fastvideo_cli.denoise.offload import choose_offload, encoders_fit
 from fastvideo_cli.jobs.causal import with_causal_defaults
+from fastvideo_cli.jobs.compile_default import with_compile_default
+from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.kept_keys import kv_cache_bytes
-from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, replicas_on_node
+from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, offloads_transformers, replicas_on_node
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import notice
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.parallel.capabilities import ADA, AMPERE, HOPPER
 from fastvideo_cli.parallel.layout import Layout, count_ranks, layouts, matching
 from fastvideo_cli.planning.denoising import Denoising, first_chunk, trace_denoising
-from fastvideo_cli.planning.profile import Profile
+from fastvideo_cli.planning.files import loading_seconds, writing_seconds
+from fastvideo_cli.planning.profile import Profile, Rates
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import KINDS
 from fastvideo_cli.planning.vae import TRACED_CHUNKS, Stage, trace_decoding, trace_encoding
@@ -27,13 +31,16 @@ from fastvideo_cli.settings.schema import Settings
 
 RESERVE = 0.05  # of a GPU's memory, for its context, NCCL and the allocator's slack
 PROCESS_BYTES = 2 * 10**9  # of host memory, assumed for a rank's Python, torch, CUDA libraries and pinned buffers
-VIDEO_COPIES = 3  # on a replica's first rank: the pieces as they arrive, unpickled, and joined
+VIDEO_COPIES = 2  # on a replica's first rank: the frames as they are decoded, and joined
+BEFORE_AMPERE = (7, 0)
 HOST_FLOP_RATE = 0.5e12  # assumed, for encoders that do not fit on the GPU
 
 
 @dataclass(frozen=True)
 class Prediction:
-    seconds: float
+    seconds: float  # of a warm video, from the prompt to the file
+    cold_seconds: float  # with loading
+    stages: dict[str, float]  # as in a record
     peak_memory_bytes: int
     fits: bool
     flags: list[str]
@@ -41,13 +48,23 @@ class Prediction:
     split: dict[str, float]
     denoising: dict[str, float]  # one rank's counts
     host_memory_bytes: int  # of one node
+    nodes: int
+    compile: bool
     streaming: dict[str, float] | None = None  # of a causal video, as in its record
 
 
 def hardware_of(profile: Profile) -> Hardware:
-    """A profile gives no compute capability, so its rates stand for one."""
-    has_fp8 = profile.rates.of("fp8") > profile.rates.of("bf16")
-    return Hardware(is_gpu=not profile.cpu, has_fp8=has_fp8, has_bf16_and_int8=profile.rates.bf16 is not None)
+    if profile.cpu:
+        return Hardware(capability=None)
+    return Hardware(profile.compute_capability or _capability_by_rates(profile.rates))
+
+
+def _capability_by_rates(rates: Rates) -> tuple[int, int]:
+    if rates.bf16 is None:
+        return BEFORE_AMPERE
+    if rates.of("fp8") <= rates.bf16:
+        return AMPERE
+    return ADA if rates.of("int8") > rates.of("fp8") else HOPPER
 
 
 class Planner:
@@ -60,6 +77,7 @@ class Planner:
 
         any_layout = self.layouts(self.overrides)[-1]
         self.settings = resolve(resolve_layout(self.overrides | any_layout._asdict(), family), family)
+        self.overrides = with_compile_default(self.overrides, self.settings, family, hardware_of(profile), videos=1)
         self._notice_missing_rate()
         self.components = weightless_components(family, self.settings)
 
@@ -73,9 +91,8 @@ class Planner:
         if precision != "exact" and not profile.cpu and profile.rates.of(precision) <= profile.rates.of("bf16"):
             notice(f"{profile.name} has no faster {precision} rate. A GPU without that product refuses the option.")
 
-    def _trace_encoding(self, shape: torch.Size) -> Stage:
-        vae = self.components["vae"]
-        return trace_encoding(vae, shape, self.profile)
+    def _trace_encoding(self, shape: torch.Size, repeats: tuple[bool, ...], ranks: int) -> Stage:
+        return trace_encoding(self.components["vae"], shape, repeats, self.family, ranks, self.profile)
 
     def _trace_decoding(self, shape: torch.Size, ranks: int, free_bytes: int) -> Stage:
         vae = self.components["vae"]
@@ -118,7 +135,7 @@ class Planner:
         if not settings.chunk_frames:
             return prediction
         streaming = {
-            "frames_per_second": settings.num_frames / (prediction.seconds - prediction.split["encoding"]),
+            "frames_per_second": settings.num_frames / (prediction.seconds - prediction.stages["encode"]),
             "first_frame_seconds": self._predict(first_chunk(job, self.family), layout, sizes, offload).seconds,
             "kv_cache_bytes": kv_cache_bytes(self.family, settings),
         }
@@ -129,9 +146,11 @@ class Planner:
         capacity = self._memory_per_rank(settings)
         denoising = trace_denoising(job, self.family, self.components, self.profile)
         resident_weights, denoising_weights = _weights_on_device(settings, denoising, sizes, offload)
-        encodings = [Stage(), *map(self._encoding, denoising.encoded_shapes)]
-        image_encoding = Stage(sum(stage.seconds for stage in encodings), max(stage.peak for stage in encodings))
         replica_ranks = settings.ranks_per_replica
+        encodings = [Stage()]
+        for shape in denoising.encoded_shapes:
+            encodings.append(self._encoding(shape, _repeated_frames(job, self.family, shape[2]), replica_ranks))
+        image_encoding = Stage(sum(stage.seconds for stage in encodings), max(stage.peak for stage in encodings))
         free_bytes = (capacity - resident_weights) // MIB * MIB  # rounded, so that more layouts share a trace
         if settings.chunk_frames:
             # The decoder's cache stays while a chunk is denoised, and the KV cache while it is decoded.
@@ -140,14 +159,24 @@ class Planner:
         else:
             decoding = self._decoding(denoising.vae_shape, replica_ranks, free_bytes)
 
-        encodes_on_host = offload != "none" and not sizes.encoders_fit(capacity)
+        encodes_on_host = offload != "none" and not encoders_fit(settings, sizes, offload, capacity)
         onloaded_encoders = 0 if offload == "none" or encodes_on_host else sizes.encoders
+        encoders_upload_seconds = onloaded_encoders / self._upload_bandwidth()
         split = _denoising_split(denoising) | {
-            "offload": self._offload_seconds(settings, denoising, replace(sizes, encoders=onloaded_encoders), offload),
+            "offload": encoders_upload_seconds + self._offload_seconds(settings, denoising, sizes, offload),
             "encoding": self._text_encoding_seconds(settings, sizes, encodes_on_host) + image_encoding.seconds,
             "decoding": decoding.seconds,
         }
         split = {kind: seconds * settings.segments for kind, seconds in split.items()}
+        split["writing"] = writing_seconds(settings, self.family, split["decoding"], self.profile)
+        stages = {
+            "load": loading_seconds(self.family, self.profile),
+            "encode": split["encoding"] + encoders_upload_seconds * settings.segments,
+            "decode": split["decoding"],
+            "write": split["writing"],
+        }
+        seconds = sum(split.values())
+        stages["denoise"] = seconds - stages["encode"] - stages["decode"] - stages["write"]
         peak = max(
             resident_weights + onloaded_encoders,
             resident_weights + image_encoding.peak,
@@ -155,7 +184,9 @@ class Planner:
             resident_weights + decoding.peak,
         )
         return Prediction(
-            seconds=sum(split.values()),
+            seconds=seconds,
+            cold_seconds=stages["load"] + seconds,
+            stages={name: stages[name] for name in ("load", "encode", "denoise", "decode", "write")},
             peak_memory_bytes=peak,
             fits=peak <= capacity,
             flags=layout.flags(),
@@ -163,6 +194,8 @@ class Planner:
             split=split,
             denoising=_denoising_counts(denoising),
             host_memory_bytes=self._host_bytes(settings, denoising, sizes, offload, peak),
+            nodes=ceil(settings.num_gpus / self._ranks_on_node(settings.num_gpus)),
+            compile=settings.compile,
         )
 
     def _ranks_on_node(self, ranks: int) -> int:
@@ -174,22 +207,21 @@ class Planner:
             return int(self.profile.memory_bytes / settings.num_gpus)
         return int(self.profile.memory_bytes * (1 - RESERVE))
 
-    def _offload_seconds(self, settings: Settings, denoising: Denoising, sizes: Footprint, offload: str) -> float:
-        """Weights only go to the device, through pinned memory, at the speed of the slower of the two copies."""
-        if offload == "none":
-            return 0
+    def _upload_bandwidth(self) -> float:
+        """Weights go to the device through pinned memory, at the speed of the slower of the two copies."""
         profile = self.profile
-        bandwidth = min(profile.host_bandwidth * profile.efficiencies.link, profile.host_copy_bandwidth)
-        encoder_seconds = sizes.encoders / bandwidth
-        if settings.shard_weights:
-            return encoder_seconds
+        return min(profile.host_bandwidth * profile.efficiencies.link, profile.host_copy_bandwidth)
 
+    def _offload_seconds(self, settings: Settings, denoising: Denoising, sizes: Footprint, offload: str) -> float:
+        """Return the time that a video waits for the transformers' weights."""
+        if not offloads_transformers(settings, offload):
+            return 0
         experts = len(sizes.experts)
-        block_seconds = sum(denoising.blocks) / bandwidth
-        other_seconds = denoising.other_weights / bandwidth
+        block_seconds = sum(denoising.blocks) / self._upload_bandwidth()
+        other_seconds = denoising.other_weights / self._upload_bandwidth()
         if offload == "model":
-            return encoder_seconds + experts * (block_seconds + other_seconds)
-        return encoder_seconds + experts * other_seconds + _exposed_seconds(block_seconds, denoising)
+            return experts * (block_seconds + other_seconds)
+        return experts * other_seconds + _exposed_seconds(block_seconds, denoising)
 
     def _host_bytes(self, settings: Settings, denoising: Denoising, sizes: Footprint, offload: str, peak: int) -> int:
         """On the fullest node."""
@@ -200,7 +232,7 @@ class Planner:
         if self.profile.cpu:
             return process_bytes + ranks * peak
         weight_bytes = host_weight_bytes(sizes, settings, offload, ranks, sharers=ranks)
-        if offload != "none" and not settings.shard_weights:
+        if offloads_transformers(settings, offload):
             weight_bytes += (ranks - 1) * len(sizes.experts) * denoising.other_weights  # only the blocks are shared
         return process_bytes + weight_bytes
 
@@ -211,6 +243,14 @@ class Planner:
         flops = 2 * weights * settings.max_sequence_length * prompts
         flop_rate = self.profile.rates.of(settings.dtype) * self.profile.efficiencies.matmul
         return flops / (HOST_FLOP_RATE if on_host else flop_rate)
+
+
+def _repeated_frames(job: Job, family: Family, frames: int) -> tuple[bool, ...]:
+    """Return which encoded frames equal the one before: the blank ones between the images, and none of a video's."""
+    if job.settings.video_path or family.takes_control:
+        return (False,) * frames
+    last_blank = frames - 2 if "last_image" in job.inputs.images else frames - 1
+    return tuple(1 < frame <= last_blank for frame in range(frames))
 
 
 def _transformer_bytes(denoising: Denoising) -> int:
@@ -230,7 +270,7 @@ def _weights_on_device(settings: Settings, denoising: Denoising, sizes: Footprin
     if settings.shard_weights:
         resident += all_experts // settings.sp_size
         onloaded = block_by_block
-    elif offload == "none":
+    elif not offloads_transformers(settings, offload):
         resident += all_experts
         onloaded = 0
     elif offload == "model":

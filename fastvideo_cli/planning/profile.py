@@ -58,6 +58,7 @@ class Profile(StrictModel):
     format_version: Annotated[int, Field(ge=PROFILE_VERSION, le=PROFILE_VERSION)] = PROFILE_VERSION
     name: str
     cpu: bool = False  # its ranks are processes, which share its cores and memory
+    compute_capability: tuple[int, int] | None = None  # without it, the rates tell the GPU's generation
     memory_bytes: Positive
     memory_bandwidth: Positive
     rates: Rates
@@ -66,6 +67,8 @@ class Profile(StrictModel):
     network: Link
     host_bandwidth: Positive
     host_copy_bandwidth: Positive = 10e9  # of one rank, from pageable memory into pinned
+    disk_bandwidth: Positive = 2e9  # at which a node reads a checkpoint
+    video_encoding_rate: Positive = 60e6  # pixels a second, into an mp4
     operation_seconds: Seconds = 5e-6  # the least that any operation takes
     efficiencies: Efficiencies = Efficiencies()
     sources: dict[str, str] = {}

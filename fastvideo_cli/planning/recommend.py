@@ -36,6 +36,7 @@ def recommend(planner: Planner, predictions: list[Prediction]) -> Recommendation
 
 def _changes_to_try(planner: Planner) -> Iterator[Overrides]:
     """From those that keep the video to those that change it."""
+    yield {"offload": "encoders"}
     yield {"offload": "model"}
     yield {"shard_weights": True}
     yield {"offload": "block"}

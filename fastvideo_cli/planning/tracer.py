@@ -26,12 +26,11 @@ from fastvideo_cli.weights import products  # noqa: F401  It registers `int8_sum
 from tile_attn.backends import attend
 from tile_attn.mask import TileMask
 from tile_attn.plan import Plan
+from tile_attn.precision import PRECISIONS as ATTENTION_PRECISIONS
 
 aten = torch.ops.aten
 KINDS = ("attention", "linear", "exchange", "other")
 PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
-# The 8-bit formats of q·k and of p·v, by --attention-precision. None stands for the model's dtype.
-ATTENTION_FORMATS = {"exact": (None, None), "int8": ("int8", None), "fp8": ("fp8", "fp8"), "int8-fp8": ("int8", "fp8")}
 TABLE_BYTES_PER_TILE = 48  # that a mask keeps: a default tile is three key blocks of four integers
 
 
@@ -171,7 +170,7 @@ class Tracer(TorchDispatchMode):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Stands in for `tile_attn`'s `attend`."""
         # The 8-bit copies stay alive until the output is allocated, as they do in the kernel.
-        score_format, value_format = ATTENTION_FORMATS[precision]
+        score_format, value_format = ATTENTION_PRECISIONS[precision]
         to_quantise = [x for x, format in ((q, score_format), (k, score_format), (v, value_format)) if format]
         copies = [torch.empty_like(x, dtype=torch.int8) for x in to_quantise]
         for x in copies:  # one pass for the scales, and one to round
@@ -226,7 +225,7 @@ class Tracer(TorchDispatchMode):
                 return exact_rate
             return max(exact_rate, rates.of(format) * efficiency * self.efficiency.eight_bit_attention)
 
-        return harmonic_mean(map(rate_of, ATTENTION_FORMATS[precision]))
+        return harmonic_mean(map(rate_of, ATTENTION_PRECISIONS[precision]))
 
     @contextmanager
     def _counting_only_memory(self) -> Iterator[None]:

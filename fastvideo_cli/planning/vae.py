@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
@@ -68,11 +68,18 @@ def _repeating(vae: ModelMixin, half: str, tracer: Tracer) -> Iterator[None]:
         setattr(vae, half, stock)
 
 
-def trace_encoding(vae: ModelMixin, shape: torch.Size, profile: Profile) -> Stage:
-    tracer = Tracer(profile, 1)
+def trace_encoding(
+    vae: ModelMixin, shape: torch.Size, repeats: Sequence[bool], family: Family, ranks: int, profile: Profile
+) -> Stage:
+    """Trace one rank's piece, and the joining of all pieces, which the first rank does alone."""
+    pixels = torch.empty(shape, dtype=vae.dtype, device=META)
+    split = family.encoder(vae, pixels, repeats, ranks)
+    regions = split.regions()
+    tracer = Tracer(profile, len(regions))
     with tracer.running(), _repeating(vae, "encoder", tracer):
-        vae.encode(torch.empty(shape, dtype=vae.dtype, device=META))
-    return Stage(tracer.cost.seconds, tracer.peak)
+        piece = split.encode(regions[len(regions) // 2])
+        split.join([torch.empty_like(piece) for _ in regions])
+    return Stage(tracer.cost.seconds, tracer.peak + pixels.nbytes)
 
 
 def trace_decoding(
@@ -84,9 +91,10 @@ def trace_decoding(
         tracer = Tracer(profile, ranks)
         regions = split.regions()
         with tracer.running(), _repeating(vae, "decoder", tracer):
-            split.decode(regions[len(regions) // 2])
+            pieces = list(split.decode(regions[len(regions) // 2]))
         smaller = split.smaller()
         if tracer.peak <= free or free <= 0 or smaller is None:
             pieces_per_rank = ceil(len(regions) / ranks)
-            return Stage(tracer.cost.seconds * pieces_per_rank, tracer.peak)
+            waiting_bytes = (pieces_per_rank - 1) * sum(piece.nbytes for piece in pieces)
+            return Stage(tracer.cost.seconds * pieces_per_rank, tracer.peak + waiting_bytes)
         split = smaller

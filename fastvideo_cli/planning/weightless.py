@@ -17,8 +17,8 @@ from fastvideo_cli.denoise.wrapper import Wrapper
 from fastvideo_cli.engine.components import Components, new_pipeline
 from fastvideo_cli.engine.footage import read_pictures
 from fastvideo_cli.engine.image_encoders import encoder_output
-from fastvideo_cli.jobs.add_ons import Hardware
 from fastvideo_cli.jobs.dtypes import cast_vae
+from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.inputs import Inputs
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.model import for_checkpoint

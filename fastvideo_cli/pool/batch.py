@@ -1,7 +1,7 @@
 """Run a batch's requests on a pool's replicas."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
 from fastvideo_cli.engine.events import Done, Emit, Failed
@@ -10,37 +10,48 @@ from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.messages import InputError, Interrupted, RunError
 from fastvideo_cli.pool.loop import failed
 from fastvideo_cli.pool.pool import LoadFailure, Pool
+from fastvideo_cli.pool.turns import Turns
 
 
 def run_batch(pool: Pool, requests: Iterable[Request], emit: Emit, is_cancelled: IsCancelled) -> None:
     """As `run_jobs`. Each replica takes the next request when it is free, and emits from a thread of its own."""
     remaining = iter(requests)
     reading = threading.Lock()
+    turns = Turns(pool.replicas)
     ends: SimpleQueue[Exception | None] = SimpleQueue()
 
     def next_request() -> Request | None:
         with reading:
             return next(remaining, None)
 
+    def run_next() -> bool:
+        with turns.take() as end_turn:
+            request = next_request()
+            if request:
+                emit(_outcome(pool, request, emit, is_cancelled, end_turn))
+        return request is not None
+
     def feed_replica() -> None:
         try:
-            while request := next_request():
-                emit(_outcome(pool, request, emit, is_cancelled))
+            while run_next():
+                pass
         except Exception as error:
             ends.put(error)
         else:
             ends.put(None)
 
-    for _ in range(pool.replicas):
+    for _ in range(turns.threads):
         threading.Thread(target=feed_replica, daemon=True).start()  # it may be left waiting for standard input
-    for _ in range(pool.replicas):
+    for _ in range(turns.threads):
         if error := ends.get():
             raise error
 
 
-def _outcome(pool: Pool, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed:
+def _outcome(
+    pool: Pool, request: Request, emit: Emit, is_cancelled: IsCancelled, on_landing: Callable[[], None]
+) -> Done | Failed:
     try:
-        return pool.run(request, emit, is_cancelled)
+        return pool.run(request, emit, is_cancelled, on_landing)
     except (LoadFailure, Interrupted):
         raise  # no later request would fare better
     except (InputError, RunError) as error:

@@ -1,43 +1,87 @@
 """The job loop, which every rank runs. It prints nothing: all that happens is an event."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from fastvideo_cli.engine.engine import Engine
 from fastvideo_cli.engine.events import Done, Emit, Event, Failed, Notice, notices_as_events
+from fastvideo_cli.engine.landing import Landing
 from fastvideo_cli.engine.progress import IsCancelled, never_cancelled
 from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.messages import Cancelled, InputError, RunError, explain
 
 
 def run_jobs(
-    engine: Engine, requests: Iterable[Request], emit: Emit, is_cancelled: IsCancelled = never_cancelled
+    engine: Engine,
+    requests: Iterable[Request],
+    emit: Emit,
+    is_cancelled: IsCancelled = never_cancelled,
+    detach: Callable[[], Emit] | None = None,
 ) -> None:
     """Make each request's video. Only the replica's first rank reads `requests`, which may still be arriving.
 
     A job's events come from that rank, and end with one `Done` or `Failed`. After a failure or a cancel, the loop goes
     on with the next job.
+
+    A thread finishes the files of an independent request while the next video is made, and emits its last event. If
+    there is a `detach`, it is called at that hand-over, and returns where that event goes.
     """
     ranks = engine.mesh.replica
     remaining = iter(requests)
-    while request := ranks.run_on_rank0(lambda: next(remaining, None)):
-        outcome: Done | Failed
-        try:
-            outcome = run_job(engine, request, emit, is_cancelled)
-        except Exception as error:
-            # Ours are raised by all ranks together. After any other, they could be at different collectives.
-            if ranks.size > 1 and not isinstance(error, InputError | RunError):
-                raise
-            outcome = failed(request, error)
-        if ranks.rank == 0:
-            emit(outcome)
+    with LandingThread() as landing_thread:
+        while request := ranks.run_on_rank0(lambda: next(remaining, None)):
+            outcome: Done | Failed | Landing
+            try:
+                landing = make_job(engine, request, emit, is_cancelled)
+                outcome = landing if request.is_independent else landing.land_on(ranks)
+            except Exception as error:
+                # Ours are raised by all ranks together. After any other, they could be at different collectives.
+                if ranks.size > 1 and not isinstance(error, InputError | RunError):
+                    raise
+                outcome = failed(request, error)
+            if ranks.rank > 0:
+                continue
+            landing_thread.wait()  # so that jobs end in order, and only one video waits for the encoder
+            if isinstance(outcome, Landing):
+                landing_thread.start(request, outcome, detach() if detach else emit)
+            else:
+                emit(outcome)
+        landing_thread.wait()
 
 
-def run_job(engine: Engine, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done:
+class LandingThread(ThreadPoolExecutor):
+    """Lands one video at a time. Leaving its `with` waits for that one, so that Ctrl-C loses no decoded video."""
+
+    def __init__(self) -> None:
+        super().__init__(1, "landing")
+        self._latest: Future[None] | None = None
+
+    def start(self, request: Request, landing: Landing, emit: Emit) -> None:
+        self._latest = self.submit(lambda: emit(_land(request, landing)))
+
+    def wait(self) -> None:
+        """Wait for the latest video, and raise what its `emit` raised."""
+        if self._latest:
+            self._latest.result()
+
+
+def _land(request: Request, landing: Landing) -> Done | Failed:
+    try:
+        return landing.land()
+    except Exception as error:
+        return failed(request, error)
+
+
+def make_job(engine: Engine, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Landing:
     emit = with_place(request, emit)
     with notices_as_events(request.id, emit):
         job = request.job or engine.mesh.replica.run_on_rank0(lambda: request.prepare(engine.model))
-    return engine.run(job, emit, is_cancelled)
+    return engine.make(job, emit, is_cancelled)
+
+
+def run_job(engine: Engine, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done:
+    return make_job(engine, request, emit, is_cancelled).land_on(engine.mesh.replica)
 
 
 def with_place(request: Request, emit: Emit) -> Emit:

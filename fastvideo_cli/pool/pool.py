@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import EXIT_BAD_INPUT, Cancelled, Failure, InputError, Interrupted, RankFailure, RunError
 from fastvideo_cli.pool.launch import Ranks
 from fastvideo_cli.pool.loop import with_place
-from fastvideo_cli.pool.protocol import Disconnected, follow_job, receive, serve_jobs
+from fastvideo_cli.pool.protocol import Disconnected, await_landing, follow_job, receive, serve_jobs
 
 
 class LoadFailure(Failure):
@@ -55,12 +55,21 @@ class Pool:
                 self._loaded = self._load_new_ranks()
             return self._loaded
 
-    def run(self, request: Request, emit: Emit, is_cancelled: IsCancelled = never_cancelled) -> Done:
-        """As `Engine.run`. It raises `RankFailure` if one of the job's own ranks dies."""
+    def run(
+        self,
+        request: Request,
+        emit: Emit,
+        is_cancelled: IsCancelled = never_cancelled,
+        on_landing: Callable[[], None] = lambda: None,
+    ) -> Done:
+        """Make the video, as `Engine.run` does. This raises `RankFailure` if one of the job's own ranks dies.
+
+        `on_landing` is called if the replica becomes free while the video's file is still being finished.
+        """
         with notices_as_events(request.id, with_place(request, emit)):
             job = request.prepare(self.model)
-        with self._alone_with(job.key), self._free_replica() as replica:
-            outcome = self._run_on(replica, replace(request, job=job, files={}), emit, is_cancelled)
+        with self._alone_with(job.key):
+            outcome = self._run_prepared(replace(request, job=job, files={}), emit, is_cancelled, on_landing)
         if isinstance(outcome, Done):
             return outcome
         if outcome.cancelled:
@@ -74,7 +83,24 @@ class Pool:
         if self._ranks:
             self._ranks.end()
 
-    def _run_on(self, replica: int, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed:
+    def _run_prepared(
+        self, request: Request, emit: Emit, is_cancelled: IsCancelled, on_landing: Callable[[], None]
+    ) -> Done | Failed:
+        with self._free_replica() as replica:
+            ranks, outcome = self._run_on(replica, request, emit, is_cancelled)
+        if not isinstance(outcome, Connection):
+            return outcome
+        on_landing()
+        try:
+            return await_landing(outcome)
+        except Disconnected:
+            self._cause_of_end(ranks)  # which waits until all of them have ended
+        # The death may be the next job's doing. This one goes on from its journal, and keeps its replica to the end.
+        return self._run_prepared(replace(request, is_independent=False), emit, is_cancelled, on_landing)
+
+    def _run_on(
+        self, replica: int, request: Request, emit: Emit, is_cancelled: IsCancelled
+    ) -> tuple[Ranks, Done | Failed | Connection]:
         """All replicas share one process group, so a death ends them all. The other replicas' jobs resume."""
         may_have_died_idle = True
 
@@ -87,7 +113,7 @@ class Pool:
         while True:
             ranks = self.load()
             try:
-                return follow_job(self._first_rank(ranks, replica), request, note_start, is_cancelled)
+                return ranks, follow_job(self._first_rank(ranks, replica), request, note_start, is_cancelled)
             except Disconnected:
                 failure = self._cause_of_end(ranks)
             except BaseException:

@@ -2,14 +2,18 @@
 
 The rank says `READY` once. For each request that it then gets, it sends the job's events and its questions, and waits
 for a reply to each. So the job stands still while the parent looks at a step, and stops at that very step.
+
+A job whose file is finished in the background ends on a connection of its own, so that this one can take the next.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
 
 import numpy as np
 
@@ -31,6 +35,7 @@ class Word(Enum):
     IS_CANCELLED = auto()  # from the rank. The reply is yes, no, or an error for all ranks to raise
     NOTED = auto()  # the reply to an event
     PREVIEW = auto()  # the reply to a `Step`, any number of times before `NOTED`
+    LANDING = auto()  # from the rank, which is free again. The connection for the job's last event follows
 
 
 class Disconnected(Exception):
@@ -60,8 +65,21 @@ def _load_and_serve(model: Model, samples: Sequence[Job], parent: Connection) ->
             devices.synchronize(engine.mesh.device)
         _send_event(parent, event)
 
-    run_jobs(engine, requests(), emit, lambda _job_id: _ask_if_cancelled(parent))
+    run_jobs(engine, requests(), emit, lambda _job_id: _ask_if_cancelled(parent), partial(_detach, parent))
     return EXIT_OK
+
+
+def _detach(parent: Connection) -> Emit:
+    theirs, ours = Pipe(duplex=False)
+    with theirs:
+        parent.send(Word.LANDING)
+        send_handle(parent, theirs.fileno(), os.getppid())
+
+    def send_last_event(event: Event) -> None:
+        with ours:
+            ours.send(event)
+
+    return send_last_event
 
 
 def _send_event(parent: Connection, event: Event) -> None:
@@ -85,20 +103,41 @@ def _ask_if_cancelled(parent: Connection) -> bool:
 # The parent's side
 
 
-def follow_job(rank: Connection, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed:
-    """`emit` gets all events but the last, which is returned. A `RunError` from `is_cancelled` fails the job."""
+def follow_job(rank: Connection, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed | Connection:
+    """Pass the job's events to `emit`, and return its last one, or the connection for `await_landing`.
+
+    A `RunError` from `is_cancelled` fails the job.
+    """
     _send(rank, request)
     while True:
         message = receive(rank)
         if isinstance(message, Done | Failed):
             _send(rank, Word.NOTED)
             return message
+        if message is Word.LANDING:
+            return _receive_connection(rank)
         if message is Word.IS_CANCELLED:
             _send(rank, _answer(partial(is_cancelled, request.id)))
             continue
         assert not isinstance(message, Word | Failure | np.ndarray)
         emit(replace(message, preview=partial(_fetch_preview, rank)) if isinstance(message, Step) else message)
         _send(rank, Word.NOTED)
+
+
+def await_landing(landing: Connection) -> Done | Failed:
+    with landing:
+        outcome = receive(landing)
+    assert isinstance(outcome, Done | Failed)
+    return outcome
+
+
+def _receive_connection(rank: Connection) -> Connection:
+    try:
+        descriptor = recv_handle(rank)
+    except (EOFError, OSError):
+        raise Disconnected from None
+    os.set_inheritable(descriptor, False)
+    return Connection(descriptor, writable=False)
 
 
 def _answer(question: Callable[[], bool]) -> bool | RunError:

@@ -26,6 +26,7 @@ from fastvideo_cli.outputs.fragments import is_fragmented
 from fastvideo_cli.outputs.journal import journalled_steps
 from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.pool.pool import LoadFailure, Pool
+from fastvideo_cli.pool.turns import Turns
 from fastvideo_cli.server.catalogue import Catalogue
 from fastvideo_cli.server.metrics import Metrics
 from fastvideo_cli.server.store import Store, StoredJob
@@ -60,6 +61,7 @@ class Runner:
         self.pool = Pool(catalogue.model)
         self.running: dict[str, Running] = {}
         self.failure: Exception | None = None  # after which the server cannot go on
+        self._turns = Turns(self.pool.replicas)
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -86,7 +88,7 @@ class Runner:
                 self.failure = error
                 on_failure()
 
-        works = [self._keep_loaded, self._expire, *[self._feed_replica] * self.pool.replicas]
+        works = [self._keep_loaded, self._expire, *[self._feed_replica] * self._turns.threads]
         self._threads = [threading.Thread(target=guarded, args=(work,), daemon=True) for work in works]
         for thread in self._threads:
             thread.start()
@@ -154,16 +156,21 @@ class Runner:
                 return
 
     def _feed_replica(self) -> None:
-        while job := self._take():
-            running = self.running[job.id]
-            try:
-                self._attempt(job, running)
-            finally:
-                with self._changed:
-                    del self.running[job.id]
-                    self._changed.notify_all()
-            if running.cancelled:
-                self.store.purge(job.id)
+        while not self._stopping.is_set():
+            with self._turns.take() as end_turn:
+                if job := self._take():
+                    self._run(job, end_turn)
+
+    def _run(self, job: StoredJob, on_landing: Callable[[], None]) -> None:
+        running = self.running[job.id]
+        try:
+            self._attempt(job, running, on_landing)
+        finally:
+            with self._changed:
+                del self.running[job.id]
+                self._changed.notify_all()
+        if running.cancelled:
+            self.store.purge(job.id)
 
     def _take(self) -> StoredJob | None:
         with self._changed:
@@ -178,7 +185,7 @@ class Runner:
 
     # One job
 
-    def _attempt(self, job: StoredJob, running: Running) -> None:
+    def _attempt(self, job: StoredJob, running: Running, on_landing: Callable[[], None]) -> None:
         video = self.store.video_path(job)
         if video.exists():  # the server was killed just after it landed
             self._complete(job, running)
@@ -186,7 +193,7 @@ class Runner:
         try:
             request = self._prepare(job)
             running.is_fragmented = bool(request.job and is_fragmented(request.job.settings))
-            self.pool.run(request, partial(self._follow, running), lambda _: running.cancelled)
+            self.pool.run(request, partial(self._follow, running), lambda _: running.cancelled, on_landing)
         except Cancelled:
             self.metrics.ended.labels("cancelled").inc()
         except (LoadFailure, Interrupted):
@@ -203,7 +210,7 @@ class Runner:
     def _prepare(self, job: StoredJob) -> Request:
         request = self.catalogue.request(self.store.order_of(job), self.store.video_path(job))
         with notices_to(lambda _: None):  # they were given when the job was accepted
-            return replace(request, job=request.prepare(self.catalogue.model))
+            return replace(request, job=request.prepare(self.catalogue.model), is_independent=True)
 
     def _count_death(self, job: StoredJob, request: Request, death: RankFailure) -> None:
         if self._stopping.wait(SHUTDOWN_GRACE_SECONDS):

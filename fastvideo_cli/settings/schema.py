@@ -224,10 +224,16 @@ class Machine(SettingsGroup):
         "auto", "auto|fp32|bf16|fp16", "For decoding. auto is fp32 for Wan's VAE, and --dtype for the others.", LOAD
     )
     text_encoder_dtype: ComponentDtype = setting("auto", "auto|fp32|bf16|fp16", "auto is --dtype.", LOAD)
-    offload: Annotated[Literal["auto", "none", "model", "block"], Choice] = setting(
-        "auto", "auto|none|model|block", "What waits on the host. auto chooses from the free memory.", LOAD, INCIDENTAL
+    offload: Annotated[Literal["auto", "none", "encoders", "model", "block"], Choice] = setting(
+        "auto",
+        "auto|none|encoders|model|block",
+        "What waits on the host. auto chooses from the free memory.",
+        LOAD,
+        INCIDENTAL,
     )
-    compile: bool = setting(False, "", "Compile the transformer's block, once for all layers.", LOAD, INCIDENTAL)
+    compile: bool = setting(
+        False, "", "Compile the transformer's blocks. Default: on a GPU, where it pays.", LOAD, INCIDENTAL
+    )
 
 
 class Output(SettingsGroup):

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastvideo_cli.parallel import devices
+from fastvideo_cli.parallel.capabilities import ADA, AMPERE
 from fastvideo_cli.weights.packed import FP8
 
 FORMATS = {"int8": torch.int8, "fp8": FP8}
 ALIGNMENT = 16  # a GPU's 8-bit products need in_features and out_features to be multiples of this
 FEWEST_INT8_ROWS = 32  # `_int_mm` refuses 16 or fewer on a GPU
-CAPABILITIES = {"int8": (8, 0), "fp8": (8, 9)}  # the oldest GPUs that have each product
+CAPABILITIES = {"int8": AMPERE, "fp8": ADA}  # the oldest GPUs that have each product
 SMALLEST_SCALE = 1e-12
 
 
@@ -27,14 +29,29 @@ def quantize_rows(x: Tensor, dtype: torch.dtype, largest: float | None = None) -
     return scaled.to(dtype), scale
 
 
+def scales_inside_fp8_product(device: torch.device) -> bool:
+    """Return whether the fp8 product should apply the rows' scales itself.
+
+    On Ada, torch's kernel that does is slower than bf16, while the one with a scale per tensor is fast.
+    """
+    return device.type != "cuda" or devices.capability(str(device)) != ADA
+
+
 def scaled_product(
-    x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    scales_inside: bool,
 ) -> Tensor:
-    """`(x * x_scale) @ (weight * weight_scale).T + bias`, for x `[M, K]` and weight `[N, K]`."""
+    """Return `(x * x_scale) @ (weight * weight_scale).T + bias`, for x `[M, K]` and weight `[N, K]`."""
     assert x.is_contiguous() and weight.is_contiguous()  # a GPU needs this layout, and a CPU would not notice
-    if x.dtype == FP8:
+    if x.dtype == FP8 and scales_inside:
         return _fp8_product(x, x_scale, weight, weight_scale, bias).to(dtype)
-    out = int8_sums(x, weight) * x_scale
+    sums = _fp8_sums(x, weight) if x.dtype == FP8 else int8_sums(x, weight)
+    out = sums * x_scale
     out.mul_(weight_scale.T)
     if bias is not None:
         out.add_(bias)
@@ -50,6 +67,12 @@ def _fp8_product(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tenso
             out = out + bias
         return out.bfloat16()
     return torch._scaled_mm(x, weight.T, x_scale, weight_scale.T, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def _fp8_sums(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `x @ weight.T` without the scales, in bf16, whose range holds any such sum."""
+    one = torch.ones((), device=x.device)
+    return torch._scaled_mm(x, weight.T, one, one, out_dtype=torch.bfloat16)
 
 
 @torch.library.custom_op("fastvideo::int8_sums", mutates_args=())

@@ -17,6 +17,7 @@ from fastvideo_cli.weights.products import (
     largest_int8_weight,
     quantize_rows,
     scaled_product,
+    scales_inside_fp8_product,
 )
 
 
@@ -24,10 +25,14 @@ class QuantizedLinear(PackedLinear):
     """The weight has a scale per output channel, and the input gets one per token, so no scale depends on which
     tokens a rank holds."""
 
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, down: Tensor | None, up: Tensor | None) -> None:
+        super().__init__(weight, bias, down, up)
+        self.scales_inside = scales_inside_fp8_product(weight.data.device)
+
     def multiply(self, x: Tensor) -> Tensor:
         assert self.weight is not None and self.scale is not None
         tokens, token_scale = quantize_rows(x.flatten(0, -2).contiguous(), self.weight.dtype)
-        out = scaled_product(tokens, token_scale, self.weight, self.scale, self.bias, x.dtype)
+        out = scaled_product(tokens, token_scale, self.weight, self.scale, self.bias, x.dtype, self.scales_inside)
         return out.unflatten(0, x.shape[:-1])
 
 

@@ -10,17 +10,15 @@ import torch
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
 from fastvideo_cli.models.family import EXPERTS, Family
-from fastvideo_cli.parallel import devices
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights import pickled
 from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
-from fastvideo_cli.weights.files import Weights, folder_weights
+from fastvideo_cli.weights.files import folder_weights
 from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
 from fastvideo_cli.weights.hub import fetch_file
 from fastvideo_cli.weights.lora import Lora, all_deltas, read_lora
 from fastvideo_cli.weights.lora_files import lora_in
 from fastvideo_cli.weights.names import NameConverter
-from fastvideo_cli.weights.packed import FP8, QuantizedWeight
 from fastvideo_cli.weights.single_file import file_weights
 from fastvideo_cli.weights.unused import announce_unused, describe_unapplied
 
@@ -104,7 +102,6 @@ def read_weight_spec(
     check_shapes(converter.shapes, weights)
     announce_unused(weights.source, weights.open().keys() - converter.shapes.keys())
     _check_sharding(settings, single_file)
-    _check_compiling(settings, weights)
 
     lora_paths = files.get(expert_setting("lora_path", expert), [])
     lora_scales = getattr(settings, expert_setting("lora_scale", expert)) or [1.0] * len(lora_paths)
@@ -123,14 +120,6 @@ def _check_sharding(settings: Settings, single_file: Path | None) -> None:
     stays_gguf = is_gguf and settings.linear_precision == "exact"
     if settings.linear_precision == "int8" or stays_gguf:
         raise InputError("--shard-weights needs torch 2.13 or later for int8 or GGUF weights. fp8 ones work.")
-
-
-def _check_compiling(settings: Settings, weights: Weights) -> None:
-    if not settings.compile or devices.compiles_fp8(settings.device):
-        return
-    stored_dtypes = (value.data.dtype for value in weights.open().values() if isinstance(value, QuantizedWeight))
-    if settings.weight_dtype == "fp8" or FP8 in stored_dtypes:
-        raise InputError("On this GPU, --compile with fp8 weights needs torch 2.13 or later. Drop one of them.")
 
 
 def _read_loras(loras: list[tuple[Path, float]], converter: NameConverter, expert: str) -> Iterator[Lora]:

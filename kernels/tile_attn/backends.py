@@ -146,7 +146,7 @@ def attend(
 
 
 def _correction(backend: str, use: Use) -> masked.Correct:
-    on_gpu_kernel = backend == "triton" or (backend == "flash" and use.device.type == "cuda")
+    on_gpu_kernel = backend == "triton" or (backend == "flash" and use.device.type != "cpu")
     if not on_gpu_kernel or unmet_limit("triton", use):
         return correction.correct
     from .triton_backend import correction_kernel

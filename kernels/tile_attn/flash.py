@@ -1,5 +1,6 @@
 """The package flash-attn, in versions 2, 3 and 4."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -37,7 +38,9 @@ def installed() -> tuple[dict[int, Flash], Broken | None]:
     failure = None
     for version, name in MODULES.items():
         try:
-            module = optional_module(name)
+            # Version 4's compiler turns its own deprecation warnings on, so a filter would not hide them.
+            with warnings.catch_warnings(record=True):
+                module = optional_module(name)
         except Broken as error:
             failure = failure or error
             continue

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from . import flash
 from .dense import Result
+from .flash_mask_tables import tables_of_mask
 from .geometry import Tiles, Tiling, Triple, ceil_div
 from .limits import capability
 from .plan import Plan, seen_tiles, tile_rows
@@ -154,19 +154,12 @@ def _block_tables(plan: Plan, device: torch.device) -> list[Tensor]:
 
 
 def _mask_tables(plan: Plan, device: torch.device) -> list[Tensor]:
-    """The same from a tile mask, on the device."""
+    """Return the same from a tile mask, built on the device."""
     assert plan.mask is not None
     text_key_blocks = ceil_div(plan.longest_text, KEY_BLOCK)
     tile_of_block, is_short = _key_blocks(plan.tiling, plan.key_tiles, text_key_blocks, device)
-    # The text is one more tile, of queries and of keys, which sees all and which all see.
-    seen = pad(plan.mask.booleans(plan.tiling), (0, 1, 0, 1), value=True).index_select(3, tile_of_block)
     columns = _column_of_block(plan.tiling, plan.query_tiles, plan.text_queries, _query_block(device), device)
-    tensors = []
-    for listed in (seen & is_short, seen & ~is_short):
-        counts = listed.sum(3, dtype=torch.int32)
-        blocks = (~listed).argsort(stable=True).int()  # ascending, so the text is last
-        tensors += [counts.index_select(2, columns), blocks.index_select(2, columns)]
-    return tensors
+    return tables_of_mask(plan.mask.tiles, columns, tile_of_block, is_short, text_tile=plan.tiling.count)
 
 
 @lru_cache(maxsize=64)

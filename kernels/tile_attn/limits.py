@@ -48,8 +48,8 @@ def _check_sage(device: torch.device, dtype: torch.dtype, head_dim: int, precisi
 
 def _check_flash(device: torch.device, dtype: torch.dtype, head_dim: int, precision: str) -> None:
     _need_exact(precision)
+    generation = _gpu(device, dtype)  # first, since importing flash-attn 4 takes seconds
     flash.require()
-    generation = _gpu(device, dtype)
     flash.kernel(generation)
     _need(head_dim % 8 == 0 and head_dim <= 256, f"a head size that is a multiple of 8 up to 256, not {head_dim}")
 

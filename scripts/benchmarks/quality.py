@@ -20,7 +20,8 @@ from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.path import Attend
 from fastvideo_cli.attention.window_errors import candidates
 from fastvideo_cli.denoise.generation import Generation
-from fastvideo_cli.engine.record import Stages, skipped_steps
+from fastvideo_cli.engine.record import skipped_steps
+from fastvideo_cli.engine.stages import Stages
 from fastvideo_cli.jobs.add_ons import GPU_ONLY
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.parallel import devices

@@ -17,9 +17,12 @@ from tests.kernels.interpreted import quick_device_functions  # noqa: F401
 from tests.support.selection_oracle import tile_of_token, topk_attention, vsa_attention
 from tile_attn import trials
 from tile_attn.backends import attend
+from tile_attn.flash_mask_tables import tables_in_torch
 from tile_attn.geometry import Tiling
 from tile_attn.limits import Use
+from tile_attn.mask import NO_TILE
 from tile_attn.plan import Plan
+from tile_attn.triton_backend.flash_tables import flash_tables
 
 CPU = torch.device("cpu")
 SMALL = Tiling((1, 5, 11), (1, 4, 4))
@@ -122,3 +125,19 @@ def test_offsets_past_32_bits():
     tiling = Tiling((1, 1, 3), (1, 1, 2))
     means = [fused.score_tiles(*[x[:, :, None]] * 3, tiling, Group(), by_error=True)[0].keys for x in (far, near)]
     assert torch.equal(*means)
+
+
+@pytest.mark.parametrize("text_blocks", [0, 2])
+def test_flashs_tables_list_the_blocks_of_the_kept_tiles(text_blocks):
+    generator, key_tiles, query_tiles = torch.Generator().manual_seed(0), 100, 3
+    tiles = torch.rand(2, 2, query_tiles, key_tiles, generator=generator).argsort()[..., :7]
+    tiles[0, 1, 2, 3:] = NO_TILE
+    tile_of_block = torch.cat([torch.arange(key_tiles).repeat_interleave(3), torch.full((text_blocks,), key_tiles)])
+    is_short = (torch.rand(len(tile_of_block), generator=generator) < 0.3) & (tile_of_block < key_tiles)
+    columns = torch.tensor([0, 0, 1, 2] + [query_tiles] * text_blocks)
+    problem = tiles, columns, tile_of_block, is_short, key_tiles
+    tables = flash_tables(*problem)
+    assert all(map(torch.equal, tables, tables_in_torch(*problem)))
+    kept = {*tiles[1, 0, 1].tolist(), key_tiles}
+    wanted = [block for block, tile in enumerate(tile_of_block.tolist()) if tile in kept and not is_short[block]]
+    assert tables[3][1, 0, 2, : tables[2][1, 0, 2]].tolist() == wanted

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import product
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
@@ -44,6 +44,11 @@ A_WORKING_GPU = {
     "fastvideo_cli.models.norm_rope._works": lambda *_: True,
     "tile_attn.backends.unmet_limit": lambda *_: None,
     "tile_attn.backends.dense_backend": lambda use: "sdpa",
+    # flash-attn 4 on Hopper, whose kernel is one launch.
+    "tile_attn.flash.installed": lambda: ({4: lambda q, k, v, *_, **__: (q.clone(), q.new_empty(q.shape[:3]))}, None),
+    "tile_attn.flash_mask_tables.kernel_works": lambda device: True,
+    "tile_attn.flash_sparse.import_module": lambda name: Mock(),
+    "torch.cuda.get_device_capability": lambda device: (9, 0),
 }
 
 
@@ -139,6 +144,7 @@ def count_launches(grid, ranks, kind, precision="exact", backend="triton"):
 
 
 if __name__ == "__main__":
-    for precision, (size, grid), ranks in product(("exact", "fp8"), GRIDS.items(), (1, 8)):
-        counts = {kind: tuple(count_launches(grid, ranks, kind, precision)) for kind in KINDS}
-        print(precision, size, f"on {ranks}, as (block, attention):", counts)
+    kernels = [("exact", "triton"), ("exact", "flash"), ("int8-fp8", "triton")]
+    for kernel, (size, grid), ranks in product(kernels, GRIDS.items(), (1, 8)):
+        counts = {kind: tuple(count_launches(grid, ranks, kind, *kernel)) for kind in ("dense", "error", "mean")}
+        print(*kernel, size, f"on {ranks}, as (block, attention):", counts)

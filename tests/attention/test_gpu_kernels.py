@@ -32,6 +32,7 @@ from tile_attn import trials
 from tile_attn.limits import Use
 from tile_attn.triton_backend import correction_kernel
 from tile_attn.triton_backend.configs import config_for
+from tile_attn.triton_backend.flash_tables import flash_tables
 from tile_attn.triton_backend.mask_tables import mask_tables
 
 
@@ -51,6 +52,8 @@ def launch_every_kernel(arch, head_dim=128, dtype=torch.bfloat16, heads=40):
         fused.score_tiles(q, k, v, plan.tiling, Group(), by_error)
     operators.best_tiles(torch.zeros(1, 1440), 144)
     mask_tables(plan, config_for(divmod(arch, 10), "exact"), cpu)
+    blocks = torch.arange(700)
+    flash_tables(plan.mask.tiles, blocks, blocks, blocks > 0, plan.tiling.count)
     correction_kernel.correct(q, *(x.to(dtype) for x in plan.mask.means), v, torch.zeros(q.shape[:3]), plan)
     x = torch.zeros(1, 2, heads * head_dim, dtype=dtype)
     norm_rope_kernel.launch(x, x, x[0, 0], x[0, 0], *random_rope(2, head_dim), 1e-6)
@@ -62,17 +65,17 @@ def test_they_compile_without_spills_and_within_shared_memory(arch):
     with compiling_for(arch) as kernels:
         launch_every_kernel(arch)
     builds = list(map(describe, kernels))
-    assert len(builds) == 9
+    assert len(builds) == 10
     for build in builds:
         assert (build.spilled, build.shared <= SHARED_MEMORY[arch]) == (0, True), build.name
         assert "atom." not in build.ptx
 
 
-@pytest.mark.parametrize(("size", "ranks"), list(product(GRIDS, [1, 8])))
-def test_a_top_k_layer_launches_at_most_twice_as_much_as_a_dense_one(size, ranks):
-    dense = count_launches(GRIDS[size], ranks, "dense")
+@pytest.mark.parametrize(("size", "ranks", "backend"), list(product(GRIDS, [1, 8], ["triton", "flash"])))
+def test_a_top_k_layer_launches_at_most_twice_as_much_as_a_dense_one(size, ranks, backend):
+    dense = count_launches(GRIDS[size], ranks, "dense", backend=backend)
     for kind in ("error", "mean"):
-        sparse = count_launches(GRIDS[size], ranks, kind)
+        sparse = count_launches(GRIDS[size], ranks, kind, backend=backend)
         assert dense.block < sparse.block <= 2 * dense.block
         if ranks > 1:  # on one rank, dense attention itself is a single launch
             assert sparse.attention <= 2 * dense.attention

@@ -7,6 +7,7 @@ from fastvideo_cli.attention.select import fused
 from fastvideo_cli.models import norm_rope
 from fastvideo_cli.parallel.mesh import Group
 from tests.attention import kernel_cases as cases
+from tile_attn.flash_mask_tables import kernel_works
 from tile_attn.geometry import Tiling
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -54,3 +55,7 @@ def test_the_norm_has_the_same_bits_compiled_and_past_32_bit_offsets():
     whole = torch.compile(norm_rope.norm_and_rotate, fullgraph=True)(attn, q, k, rope)
     tail = norm_rope.norm_and_rotate(attn, q[:, last], k[:, last], [table[:, last] for table in rope])
     assert all(torch.equal(x[:, last], wanted) for x, wanted in zip(whole, tail))
+
+
+def test_flashs_tables_pass_their_self_check():
+    assert kernel_works(GPU)

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.attention.causal import CausalAttention
-from fastvideo_cli.engine import chunks
 from fastvideo_cli.models.wan_chunks import ChunkStrips
 from tests.support import pretend_cuda, tiny
 from tests.support.causal_oracle import CAUSAL, causal_latents, decoded_whole
@@ -172,12 +171,12 @@ def test_the_first_chunk_may_fall_back_to_narrower_strips(model, monkeypatch):
     decode = ChunkStrips.decode
 
     def out_of_memory_in_wide_strips(self, region):
-        frames = decode(self, region)
+        frames = list(decode(self, region))
         if self.count < 4:
             raise torch.OutOfMemoryError
         return frames
 
-    monkeypatch.setattr(chunks.ChunkStrips, "decode", out_of_memory_in_wide_strips)
+    monkeypatch.setattr(ChunkStrips, "decode", out_of_memory_in_wide_strips)
     video = VideoGenerator.from_pretrained(model(), **CAUSAL).generate(save_latents="latents")
     assert video.record["decoding"]["tiles"] == 4
     assert np.abs(video.frames - decoded_whole(stock_pipeline(model()), load_file("latents")["latents"])).max() < 0.51

@@ -3,15 +3,17 @@
 import os
 import sys
 from functools import partial
+from itertools import combinations
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch._dynamo.utils import counters
 
 from fastvideo_cli import VideoGenerator, cli
-from tests.support.oracle import BASE, TILE, error, latents_of, ours
+from tests.support.oracle import BASE, TILE, error, latents_of, ours, stock, stock_pipeline
 from tests.support.ranks import on_ranks
-from tests.support.variants import FAMILIES, VARIANTS
+from tests.support.variants import FAMILIES, SMALL, VARIANTS
 
 SLIDING = {"window": (1, 1, 3), "tile": TILE, "dense_steps": 1}
 VIDEOS = [{}, {"prompt": "a cat", "negative_prompt": "", "seed": 3}]
@@ -60,6 +62,48 @@ def test_inductor_builds_int8_products_on_one_rank(model):
     # A value that lies between two steps may round either way, so the bound is a share of int8's own error.
     eager, exact = ours(model(), settings), ours(model(), BASE | SLIDING)
     assert graphs == [1, 0] and error(latents[0], eager) < error(eager, exact)
+
+
+def graphs_for_a_lora_on_each_layer(folder):
+    compile = torch.compile
+    torch.compile = lambda forward, **_: compile(forward, backend="eager")
+    settings = BASE | SMALL | {"num_inference_steps": 1}
+    generator, graphs = VideoGenerator.from_pretrained(folder, **settings, compile=True), []
+    block = stock_pipeline(folder).transformer.blocks[0]
+    layers = {name: layer for name, layer in block.named_modules() if isinstance(layer, torch.nn.Linear)}
+    # Each set of layers makes another graph. These are outside the fused projection and the text's cache.
+    distinct = ["attn1.to_out.0", "attn2.to_q", "attn2.to_out.0", "ffn.net.2"]
+    for names in [*combinations(distinct, 1), *combinations(distinct, 2)]:
+        factors = {}
+        for name in names:
+            factors[f"blocks.0.{name}.lora_A.weight"] = torch.ones(2, layers[name].in_features)
+            factors[f"blocks.0.{name}.lora_B.weight"] = torch.zeros(layers[name].out_features, 2)
+        save_file(factors, path := f"{len(graphs)}.safetensors")
+        counters.clear()
+        latents_of(generator, lora_path=path)
+        graphs.append(counters["stats"]["unique_graphs"])
+    return graphs
+
+
+@pytest.mark.slow
+def test_a_ninth_variant_of_a_block_is_compiled_too(model):
+    assert on_ranks(1, graphs_for_a_lora_on_each_layer, model())[0] == [2] + [1] * 9
+
+
+def with_a_block_that_cannot_be_built(folder):
+    def backend(graph, inputs):
+        if len(inputs) > 1:  # the probe's kernel has one
+            raise RuntimeError("no lowering")
+        return graph
+
+    compile = torch.compile
+    torch.compile = lambda forward, **_: compile(forward, backend=backend)
+    return ours(folder, BASE | SMALL | {"compile": True})
+
+
+@pytest.mark.slow
+def test_a_block_that_cannot_be_built_costs_no_video(model):
+    assert error(on_ranks(1, with_a_block_that_cannot_be_built, model())[0], stock(model(), **SMALL)) < 1e-4
 
 
 def test_the_command_keeps_compiled_code_with_the_users_caches(monkeypatch, tmp_path):

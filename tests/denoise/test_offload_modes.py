@@ -3,10 +3,15 @@
 import pytest
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.jobs.memory import Footprint
+from fastvideo_cli.denoise.host_weights import HostWeights
+from fastvideo_cli.engine import engine
+from fastvideo_cli.jobs.memory import Footprint, footprint
+from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.parallel import devices
+from fastvideo_cli.planning.weightless import describe
+from fastvideo_cli.settings.sources import merge_configs
 from tests.support import pretend_cuda
-from tests.support.oracle import BASE, TILE, error, latents_of, ours, stock_pipeline
+from tests.support.oracle import BASE, TILE, error, latents_of, ours, record, stock_pipeline
 from tests.support.ranks import on_ranks
 from tests.support.variants import VARIANTS
 from tests.support.weight_files import write_lora
@@ -46,7 +51,7 @@ def test_two_offloaded_videos_with_a_lora_equal_separate_runs(model, offload, si
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("offload", ["model", "block"])
+@pytest.mark.parametrize("offload", ["encoders", "model", "block"])
 def test_offloading_on_a_gpu(model, offload):
     settings = BASE | {"device": "cuda", "dtype": "fp32", "cache_threshold": 0.5, "num_inference_steps": 8}
     expected = ours(model("wan-experts"), settings | {"offload": "none"})
@@ -56,9 +61,52 @@ def test_offloading_on_a_gpu(model, offload):
     )
 
 
+def uploads_of_two_videos(folder):
+    """The tiny model is taken to be as large as A14B. This gives the mode, and each video's uploaded components."""
+    pretend_cuda.install(memory=80 * 10**9)
+    engine.footprint = lambda *_: real_footprint("wan2.2-i2v-a14b", "four-steps")
+    settings = VARIANTS["wan-experts-i2v"].ours() | {"device": "cuda", "dtype": "fp32", "compile": False}
+    generator = VideoGenerator.from_pretrained(folder, **settings)
+    components = generator._engine.components
+    uploaded, onload = [], HostWeights.onload
+
+    def note_onload(weights, device):
+        for name in ("text_encoder", "transformer", "transformer_2"):
+            if {id(x) for x in components[name].parameters()} & {id(x) for x in weights.weights}:
+                uploaded[-1].append(name)
+        onload(weights, device)
+
+    HostWeights.onload = note_onload
+    results = []
+    for prompt in ("a fox", "a cat", "a cat"):
+        uploaded.append([])
+        results.append(latents_of(generator, prompt=prompt))
+        assert all(x.is_cuda for name in ("transformer", "transformer_2") for x in components[name].parameters())
+        assert not any(x.is_cuda for x in components["text_encoder"].parameters())
+    return record()["layout"]["offload"], uploaded, results[1]
+
+
+def real_footprint(*configs, **flags):
+    overrides = {"dtype": "bf16", "device": "cuda"} | merge_configs(configs, flags)
+    family = describe(overrides["model_path"])
+    return footprint(family, resolve(resolve_layout(overrides, family), family), {})
+
+
+@pytest.mark.slow
+def test_a14b_on_80_gb_uploads_no_expert_again(model):
+    folder = model("wan-experts-i2v")
+    mode, uploaded, latents = on_ranks(1, uploads_of_two_videos, folder)[0]
+    assert (mode, uploaded) == ("encoders", [["text_encoder"], ["text_encoder"], []])
+    assert error(latents, ours(folder, VARIANTS["wan-experts-i2v"].ours() | {"prompt": "a cat"})) < 1e-4
+
+
 def test_auto_takes_the_least_offloading_that_fits():
     size = Footprint(experts=(14, 14), encoders=11, vae=1, activations=4)
-    assert [size.offload(free) for free in (80, 24, 16)] == ["none", "model", "block"]
+    assert [size.offload(free) for free in (80, 48, 45, 24, 16)] == ["none", "encoders", "model", "model", "block"]
+
+
+def test_eight_ranks_keep_all_of_a14b_on_h100s():
+    assert real_footprint("wan2.2-i2v-a14b", "four-steps", num_gpus=8).offload(84 * 10**9) == "none"
 
 
 def test_a_small_host_gets_a_warning(model, monkeypatch, caplog):

@@ -52,14 +52,14 @@ def frames_made(folder, settings):
     written, write = [], VideoWriter.write
     VideoWriter.write = lambda *args: (written.append(args[1].numpy()), write(*args))
     ours(folder, settings, decode=True)
-    return written
+    return np.concatenate(written) if written else None
 
 
 @pytest.mark.parametrize("name", ["wan", "hunyuan"])
 @pytest.mark.slow
 def test_ranks_share_the_decoding_of_one_ranks_frames(model, name):
     settings = VARIANTS[name].ours() if name in VARIANTS else BASE
-    alone, shared = (on_ranks(size, frames_made, model(name), settings)[0][0] for size in (1, 3))
+    alone, shared = (on_ranks(size, frames_made, model(name), settings)[0] for size in (1, 3))
     assert np.abs(alone.astype(int) - shared).max() <= 1 and record()["decoding"]["tiles"] >= 3
 
 

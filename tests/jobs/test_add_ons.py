@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fastvideo_cli.jobs.add_ons import Hardware
+from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.planning.predict import hardware_of
 from fastvideo_cli.planning.profile import load_profile
@@ -14,9 +14,7 @@ from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.sources import merge_configs, preset_files
 from tests.support.oracle import BASE, TILE, record
 
-H100 = Hardware(is_gpu=True, has_fp8=True, has_bf16_and_int8=True)
-A100 = H100._replace(has_fp8=False)
-T4, CPU = Hardware(is_gpu=True), Hardware(is_gpu=False)
+CPU, T4, A100, RTX_4090, H100, B200, RTX_5090 = map(Hardware, (None, (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)))
 
 
 def settings_on(hardware, *configs, **flags):
@@ -26,20 +24,41 @@ def settings_on(hardware, *configs, **flags):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "precision", "compiles", "vae", "reason"),
+    ("hardware", "matmuls", "attention", "compiles", "vae", "reason"),
     [
-        (H100, "fp8", True, "bf16", None),
-        (A100, "int8", True, "bf16", None),
-        (T4, "exact", True, "auto", "too old"),
-        (H100._replace(has_compiler=False), "exact", False, "bf16", "no C compiler"),
-        (CPU, "exact", False, "auto", "chosen for GPUs"),
+        (H100, "fp8", "fp8", True, "bf16", None),
+        (RTX_4090, "int8", "int8-fp8", True, "bf16", None),
+        (RTX_5090, "int8", "int8-fp8", True, "bf16", None),
+        (A100, "int8", "int8", True, "bf16", None),
+        (T4, "exact", "exact", True, "auto", "too old"),
+        (H100._replace(compiler_problem="there is no C compiler"), "exact", "exact", False, "bf16", "no C compiler"),
+        (CPU, "exact", "exact", False, "auto", "chosen for GPUs"),
     ],
 )
-def test_it_resolves_by_device(caplog, hardware, precision, compiles, vae, reason):
+def test_it_resolves_by_device(caplog, hardware, matmuls, attention, compiles, vae, reason):
     settings = settings_on(hardware, "wan2.1-t2v-14b", "fastest")
-    assert settings.attention == "topk" and settings.linear_precision == settings.attention_precision == precision
+    assert (settings.attention, settings.linear_precision, settings.attention_precision) == ("topk", matmuls, attention)
     assert (settings.compile, settings.vae_dtype) == (compiles, vae)
     assert reason in caplog.text if reason else "Left out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("hardware", "matmuls", "attention"),
+    [
+        (A100, "int8", "exact"),
+        (RTX_4090, "int8", "int8-fp8"),
+        (H100, "fp8", "exact"),
+        (B200, "fp8", "exact"),
+        (RTX_5090, "int8", "int8-fp8"),
+    ],
+)
+def test_fast_takes_each_cards_faster_formats(hardware, matmuls, attention):
+    settings = settings_on(hardware, "wan2.1-t2v-14b", "fast")
+    assert (settings.linear_precision, settings.attention_precision) == (matmuls, attention)
+
+
+def test_fp8_weights_are_multiplied_as_they_are_on_ada():
+    assert settings_on(RTX_4090, "wan2.1-t2v-14b", "fast", weight_dtype="fp8").linear_precision == "fp8"
 
 
 @pytest.mark.parametrize("add_on", ["fast", "fastest"])
@@ -52,9 +71,10 @@ def test_every_model_takes_it_and_keeps_any_trained_attention(add_on):
         assert not (faster.timesteps and faster.cache_threshold)
 
 
-@pytest.mark.parametrize(("gpu", "hardware"), [("h100", H100), ("rtx4090", H100), ("a100", A100)])
-def test_a_profile_stands_for_its_gpu(gpu, hardware):
-    assert hardware_of(load_profile(gpu)) == hardware
+@pytest.mark.parametrize(("gpu", "hardware"), [("h100", H100), ("rtx4090", RTX_4090), ("a100", A100)])
+def test_a_profile_stands_for_its_gpu_even_without_a_capability(gpu, hardware):
+    profile = load_profile(gpu)
+    assert hardware_of(profile) == hardware_of(profile.model_copy(update={"compute_capability": None})) == hardware
 
 
 def test_it_may_come_before_the_model_and_later_sources_win():

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpretedFunction
 
 from tests.kernels.paged_oracle import paged_expected, paged_inputs
-from tests.kernels.similarity import COSINE
-from tests.support.tile_oracle import assert_matches, cosine, examples, expected, inputs, masked, plans
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
 from tile_attn import block_sparse_attention, paged_attention, sliding_tile_attention
 from tile_attn.backends import attend, choose_backend
 from tile_attn.geometry import Tiling

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
-from tests.kernels.similarity import COSINE
 from tests.support.tile_oracle import (
+    COSINE,
     assert_matches,
     cosine,
     examples,

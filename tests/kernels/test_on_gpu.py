@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 
 from tests.kernels.paged_oracle import paged_expected, paged_inputs
-from tests.kernels.similarity import COSINE
-from tests.support.tile_oracle import assert_matches, cosine, examples, expected, inputs, masked, plans
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, examples, expected, inputs, masked, plans
 from tile_attn import block_sparse_attention, flash_sparse, paged_attention, st_attn
 from tile_attn.backends import attend, backend_status, choose_backend
 from tile_attn.geometry import Tiling

@@ -281,7 +281,7 @@ def test_the_self_check_fills_a_gpu():
     assert programs * len(trials.CROWDED.windows) * len(trials.CROWDED.text_keys) > 2 * 148
 
 
-def test_a_broken_install_costs_one_notice(monkeypatch, tmp_path, notices):
+def test_a_broken_install_costs_one_notice(hopper, monkeypatch, tmp_path, notices):
     (tmp_path / "flash_attn.py").write_text("raise OSError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "flash_attn")
@@ -339,7 +339,7 @@ def test_without_a_place_to_keep_it_the_choice_is_by_rule(hopper, monkeypatch, t
 def test_the_status_gives_each_reason():
     status = backend_status(CPU, torch.bfloat16, 128)
     assert [name for name, reason in status.items() if reason is None] == ["reference", "sdpa"]
-    assert status["flash"] == "flash-attn is not installed"
+    assert status["flash"] == "it needs an NVIDIA GPU, and the device is cpu"
     assert status["st-attn"] == "neither st-attn nor fastvideo-kernel is installed"
 
 

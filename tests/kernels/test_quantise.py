@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.kernels.similarity import COSINE
-from tests.support.tile_oracle import assert_matches, cosine, expected, held, inputs
+from tests.support.tile_oracle import COSINE, assert_matches, cosine, expected, held, inputs
 from tile_attn import block_sparse_attention, sliding_tile_attention
 from tile_attn.backends import attend
 from tile_attn.geometry import Tiling

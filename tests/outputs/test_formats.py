@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from fastvideo_cli import VideoGenerator
-from fastvideo_cli.outputs.fragments import FragmentWriter
+from fastvideo_cli.outputs.fragments import fragment_writer
 from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.video import read_frames
 from tests.support.oracle import BASE
@@ -107,7 +107,7 @@ def test_a_gif_is_not_made_faster_than_it_plays(fastvideo):
 
 def test_a_streams_sound_delays_no_frame():
     settings = SimpleNamespace(fps=16, crf=18)
-    with closing(FragmentWriter("x.mp4", settings)) as writer:
+    with closing(fragment_writer("x.mp4", settings)) as writer:
         writer.write(torch.from_numpy(numbered_frames(8).copy()), Sound(rising_tone(0.5).repeat(2, 0), RATE))
         writer.finish()
     with av.open("x.mp4") as container:

@@ -40,7 +40,8 @@ def counted(folder, settings, layouts):
 @pytest.mark.slow
 def test_traced_collectives_equal_a_real_runs(model, name):
     settings = VARIANTS[name].ours() | ({"dtype": "fp32"} if name == "sana" else CLOSE) | {"num_gpus": 4}
-    planner = Planner(describe(model(name)), load_profile("h100"), settings | {"model_path": model(name)})
+    on_cpus = load_profile("h100").model_copy(update={"cpu": True})  # a GPU sends the heads in other groups
+    planner = Planner(describe(model(name)), on_cpus, settings | {"model_path": model(name)})
     layouts = planner.layouts(settings)
     traced = [planner.predict(planner.overrides, layout).denoising for layout in layouts]
     real = on_ranks(4, counted, model(name), settings, [layout._asdict() for layout in layouts])[0]
@@ -102,6 +103,28 @@ def test_wan_22_fits_a_24_gb_card(fastvideo, size):
         "layouts"
     ]
     assert one["peak_memory_bytes"] < 22e9 and one["offload"] != "none"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "add_ons", "offload", "most_seconds"),
+    [(1, [], "encoders", 53), (8, [], "none", 8.5), (8, ["fast"], "none", 4.5)],
+)
+@pytest.mark.slow
+def test_four_steps_of_a14b_from_the_prompt_to_the_file(fastvideo, gpus, add_ons, offload, most_seconds):
+    configs = ["wan2.2-i2v-a14b", "four-steps", *add_ons]
+    (one,) = plan(fastvideo, config=configs, sp_size=gpus, ring_degree=1)["layouts"]
+    assert one["seconds"] <= most_seconds and one["fits"] and one["compile"] and one["offload"] == offload
+    assert list(one["stages"]) == ["load", "encode", "denoise", "decode", "write"] and min(one["stages"].values()) > 0
+    assert sum(one["stages"].values()) == pytest.approx(one["cold_seconds"])
+    assert one["cold_seconds"] - one["stages"]["load"] == pytest.approx(one["seconds"])
+
+
+def test_eight_cards_share_a_node_unless_told_otherwise(fastvideo):
+    flags = {"config": "demo", "gpu": "rtx5090", "sp_size": 8, "ring_degree": 8}
+    assert "8 × NVIDIA GeForce RTX 5090 in one node" in fastvideo("plan", **flags).stdout
+    (one,), (two,) = (plan(fastvideo, **flags, **nodes)["layouts"] for nodes in ({}, {"nodes": 2}))
+    assert (one["nodes"], two["nodes"]) == (1, 2) and two["split"]["exchange"] > one["split"]["exchange"]
+    assert "cannot be divided evenly" in fastvideo("plan", **flags, nodes=3, status=2).stderr
 
 
 def test_the_best_layout_comes_first_with_a_command_that_runs(fastvideo):

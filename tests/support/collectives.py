@@ -18,7 +18,7 @@ def watch(late=False):
         seen.append((tuple(dist.get_process_group_ranks(group)), (sum(sizes) - sizes[group.rank()]) * sent.itemsize))
         if not late:
             return real(received, sent, sizes, counts, group, async_op)
-        received.fill_(torch.nan)
+        received.view(torch.uint8).fill_(255)  # NaN in every floating-point type
         # Like NCCL, a group runs its collectives in the order that they were started.
         queue, arguments = queues.setdefault(group, []), (received, sent, sizes, counts, group)
         queue.append(arguments)

@@ -78,7 +78,7 @@ def run(op, args, kwargs):
     place = kwargs.get("device") or next((x.device for x in tensors if x.is_cuda), CPU)
     if op is aten.index.Tensor:
         assert args[0].is_cuda or place.type != "cuda", "a GPU index into a CPU tensor"
-    if op is aten.copy_.default and pretend_streams.defer_copy(*real_args[:2]):
+    if op is aten.copy_.default and not args[1].is_cuda and pretend_streams.defer_copy(*real_args[:2]):
         return args[0]
     if place.type == "cuda" and "device" in kwargs:
         real_kwargs["device"] = CPU

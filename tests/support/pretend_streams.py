@@ -63,7 +63,7 @@ COMPUTE = Stream()
 
 
 class Event:
-    stream, position = COMPUTE, 0
+    stream, position, was_asked = COMPUTE, 0, False
 
     def __init__(self, **options):
         self.options = options
@@ -71,6 +71,12 @@ class Event:
     def record(self, stream=COMPUTE):
         log("record", stream, self)
         self.stream, self.position = stream, stream.queued()
+
+    def query(self):
+        """A side stream's kernels are taken to outlast the first look at them."""
+        log("query", self.stream, self)
+        was_asked, self.was_asked = self.was_asked, True
+        return was_asked
 
     def complete(self):
         self.stream.run_until(self.position)

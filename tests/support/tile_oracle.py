@@ -11,7 +11,7 @@ from tile_attn.geometry import Tiling
 from tile_attn.mask import NO_TILE, TileMask
 from tile_attn.plan import Plan
 
-COSINE = {"int8": 0.999, "fp8": 0.995}
+COSINE = {"int8": 0.999, "fp8": 0.995, "int8-fp8": 0.998}
 
 
 def tile_positions(grid, tile_size):

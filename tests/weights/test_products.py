@@ -63,6 +63,29 @@ def test_a_tokens_result_does_not_depend_on_the_others_and_extremes_stay_right(p
     assert quantized(x)[3].isnan().all()
 
 
+def fp8_layer_on_a_pretend_gpu(capability):
+    pretend_cuda.install()
+    torch.cuda.get_device_capability = lambda *_: capability
+    scale_shapes = []
+
+    def scaled_mm(x, weight, x_scale, weight_scale, bias=None, *, out_dtype, **_):
+        scale_shapes.append(tuple(x_scale.shape))
+        return (x.float() @ weight.float() * x_scale * weight_scale + (0 if bias is None else bias)).to(out_dtype)
+
+    torch._scaled_mm = scaled_mm
+    layer = random_layer("cpu")
+    x = (torch.randn(256, 5) * torch.logspace(-3, 3, 5)).T
+    wanted = rounded(x, "fp8") @ rounded(layer.weight, "fp8").T + layer.bias
+    got = quantize_linear(layer.to("cuda:0"), FP8)(x.to("cuda:0")).cpu()
+    return scale_shapes, max(map(error, got, wanted))
+
+
+@pytest.mark.parametrize(("capability", "scale_shape"), [((8, 9), ()), ((9, 0), (5, 1))])
+def test_ada_takes_the_fp8_kernel_with_one_scale_and_gives_the_same_result(capability, scale_shape):
+    scale_shapes, worst_error = on_ranks(1, fp8_layer_on_a_pretend_gpu, capability)[0]
+    assert scale_shapes == [scale_shape] and worst_error < 1e-2
+
+
 @pytest.mark.parametrize("scale", [None, torch.full((1, 1), 0.5)])
 def test_an_fp8_files_values_are_not_rounded_again(scale):
     stored = QuantizedWeight(torch.randn(16, 32).to(FP8), scale)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -38,11 +39,11 @@ class Chunks:
         starts = range(0, self.latents.shape[2], LATENT_FRAMES)
         return [(slice(start, start + LATENT_FRAMES),) for start in starts]
 
-    def decode(self, region: Region) -> Tensor:
+    def decode(self, region: Region) -> Iterator[Tensor]:
         (frames,) = region
         chunk = self.vae.decoder(self.latents[:, :, frames]).half()
         check_finite(chunk)
-        return chunk
+        yield chunk
 
     def join(self, pieces: list[Tensor]) -> Tensor:
         blend_seams(pieces)

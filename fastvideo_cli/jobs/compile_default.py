@@ -1,0 +1,39 @@
+"""Whether the blocks are compiled when neither `--compile` nor `--no-compile` is given.
+
+Compiling changes the result by rounding. So this depends on the settings and the card alone, and never on what a
+cache holds or on the number of ranks.
+"""
+
+from math import prod
+
+from fastvideo_cli.jobs.causal import Chunks
+from fastvideo_cli.jobs.hardware import Hardware
+from fastvideo_cli.models.family import Family
+from fastvideo_cli.parallel.capabilities import AMPERE
+from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.schema import Settings
+
+# For each token and channel that passes through a block. On an H100, the token-wise work of ten Wan 14B blocks at
+# 32,760 tokens fell from 0.214 s to 0.055 s.
+SECONDS_SAVED_PER_VALUE = 95e-12
+SLOWER_MEMORY = 2  # how many times as much is saved on the other cards, whose memory is at most about half as fast
+WORTHWHILE_SECONDS = 2  # about what it takes to trace a block and fetch its code from the cache
+VIDEOS_OF_AN_OPEN_LOAD = 20  # assumed where videos are asked for later: in Python, on a server or by `--jobs -`
+
+
+def with_compile_default(
+    overrides: Overrides, settings: Settings, family: Family, hardware: Hardware, videos: int
+) -> Overrides:
+    """Return `overrides` with `compile` set. `videos` is the number that the load will make, or 0 if that is open."""
+    seconds_saved = _seconds_saved(settings, family, hardware) * (videos or VIDEOS_OF_AN_OPEN_LOAD)
+    pays = hardware.is_at_least(AMPERE) and seconds_saved >= WORTHWHILE_SECONDS
+    return {"compile": pays} | overrides
+
+
+def _seconds_saved(settings: Settings, family: Family, hardware: Hardware) -> float:
+    """Estimate what compiling saves of one video on one GPU."""
+    parts = Chunks.of(settings, family).count if settings.chunk_frames else settings.segments
+    samples_per_step = sum(map(len, family.branches(settings)))
+    block_calls = parts * settings.denoising_steps * samples_per_step * family.layers
+    values = block_calls * prod(family.grid(settings)) * family.heads * family.head_dim
+    return values * SECONDS_SAVED_PER_VALUE * (1 if hardware.is_hopper_or_its_successor else SLOWER_MEMORY)
