@@ -14,6 +14,7 @@ SPARSE_ATTENTION = ("attention", "density", "tile_score", "dense_steps")
 EIGHT_BITS = ("attention_precision", "linear_precision")
 GPU_ONLY = (*EIGHT_BITS, "compile", "vae_dtype")
 FEWEST_STEPS_TO_CACHE = 10
+NARROWEST_FOR_SLOW_MEMORY = 3072  # channels; `fastvideo plan` puts an L40S's break-even between 2240 and this
 
 
 class LeftOut(NamedTuple):
@@ -30,6 +31,7 @@ def apply_add_on(overrides: Overrides, family: Family, hardware: Hardware, keeps
     omissions = []
     obstacles = [
         *_of_device(hardware, offered),
+        *_of_model_on_device(family, hardware),
         *_of_model(overrides, family, keeps_attention),
         *_of_settings(overrides, offered),
     ]
@@ -49,7 +51,7 @@ def _with_formats_for(hardware: Hardware, offered: Overrides, has_fp8_weights: b
         return dict(offered)
     has_fp8 = hardware.is_at_least(ADA)
     formats = {
-        "linear_precision": "fp8" if has_fp8 and has_fp8_weights else "int8",
+        "linear_precision": "fp8" if has_fp8 and (has_fp8_weights or hardware.is_professional_rtx) else "int8",
         "attention_precision": "int8-fp8" if has_fp8 else "int8",
     }
     return {name: formats[name] if value == "fp8" else value for name, value in offered.items()}
@@ -71,6 +73,11 @@ def _of_device(hardware: Hardware, offered: Overrides) -> Iterator[LeftOut]:
             yield LeftOut(("attention_precision",), "this GPU has no fp8")
         if hardware.is_hopper_or_its_successor:
             yield LeftOut(("attention_precision",), "flash-attn 4 is as fast in 16 bits on this GPU")
+
+
+def _of_model_on_device(family: Family, hardware: Hardware) -> Iterator[LeftOut]:
+    if hardware.is_professional_rtx and family.heads * family.head_dim < NARROWEST_FOR_SLOW_MEMORY:
+        yield LeftOut(("linear_precision",), "on this GPU, rounding costs more than so narrow a model's products save")
 
 
 def _of_model(overrides: Overrides, family: Family, keeps_attention: bool) -> Iterator[LeftOut]:

@@ -1,26 +1,35 @@
 """What the choice of speed-ups needs to know of the machine, before anything is loaded."""
 
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from fastvideo_cli.parallel import devices
 from fastvideo_cli.parallel.capabilities import GEFORCE_BLACKWELL, HOPPER
+
+# The professional cards of the RTX 40 and 50 generations. They have the same compute capabilities as those.
+PROFESSIONAL_NAMES = re.compile(r"\bL(4|20|40)S?\b|Ada Generation|RTX PRO")
 
 
 class Hardware(NamedTuple):
     capability: tuple[int, int] | None  # the GPU's compute capability, or None on a CPU
+    name: str = ""  # the GPU's
     compiler_problem: str | None = None  # why Triton cannot build its launchers
 
     @classmethod
     def here(cls, device: str) -> "Hardware":
         if device == "cpu":
             return cls(capability=None)
-        capability = devices.capability(device) or HOPPER  # a dry run may name a GPU that this machine lacks
-        return cls(capability, c_compiler_problem())
+        capability = devices.capability(device)
+        if capability is None:  # a dry run may name a GPU that this machine lacks
+            return cls(HOPPER, compiler_problem=c_compiler_problem())
+        return cls(capability, devices.device_name(torch.device(device)), c_compiler_problem())
 
     @property
     def is_gpu(self) -> bool:
@@ -33,6 +42,11 @@ class Hardware(NamedTuple):
     def is_hopper_or_its_successor(self) -> bool:
         """These data-centre GPUs have tensor-core instructions of their own. The others have Ampere's, extended."""
         return self.is_at_least(HOPPER) and not self.is_at_least(GEFORCE_BLACKWELL)
+
+    @property
+    def is_professional_rtx(self) -> bool:
+        """These multiply in 16 bits and in fp8 twice as fast as their GeForce twins, from no faster memory."""
+        return PROFESSIONAL_NAMES.search(self.name) is not None
 
 
 @cache

@@ -59,6 +59,7 @@ def measure_profile(device_name: str, launch: Launch) -> Profile:
     return Profile(
         name=devices.device_name(device),
         cpu=not on_gpu,
+        compute_capability=devices.capability(device_name),
         memory_bytes=devices.total_memory(device_name),
         memory_bandwidth=memory_bandwidth,
         rates=Rates(**rates),

@@ -24,6 +24,7 @@ from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.kept_keys import cross_attention_bytes, kv_cache_bytes, stale_kv_bytes
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Group, Mesh, build_mesh
+from fastvideo_cli.planning.eight_bit_layers import price_as_compiled
 from fastvideo_cli.planning.profile import Profile
 from fastvideo_cli.planning.shapes import META
 from fastvideo_cli.planning.tracer import Cost, Tracer
@@ -173,6 +174,8 @@ class ShortModel:
         self._traced = TracedStep([], Cost())
         self._cost_at_start = Cost()
         for number, block in enumerate(self.blocks):
+            if job.settings.compile:
+                price_as_compiled(block, tracer)
             # The text's projections run in a hook before their block, and belong to its cost.
             projections = [module.layer for module in block.modules() if isinstance(module, Precomputed)]
             for module in (block, *projections):

@@ -56,7 +56,7 @@ class Prediction:
 def hardware_of(profile: Profile) -> Hardware:
     if profile.cpu:
         return Hardware(capability=None)
-    return Hardware(profile.compute_capability or _capability_by_rates(profile.rates))
+    return Hardware(profile.compute_capability or _capability_by_rates(profile.rates), profile.name)
 
 
 def _capability_by_rates(rates: Rates) -> tuple[int, int]:

@@ -89,6 +89,7 @@ class Tracer(TorchDispatchMode):
         self.cost = Cost()
         self.peak = 0  # bytes
         self.traffic = 1.0  # the share of elementwise memory traffic that is charged; below 1 inside a compiled block
+        self.is_fusing = False  # while it is, whoever set it prices the elementwise operations
         self._ranks_on_device = ranks if profile.cpu else 1
         self._live_bytes = 0
         self._live_storages: set[int] = set()
@@ -139,7 +140,7 @@ class Tracer(TorchDispatchMode):
             self.spend("linear", moved_bytes, flops, self._linear_rate(op, precision))
         elif op.namespace == "fastvideo":  # the compiler fuses nothing into a kernel of ours
             self.spend("other", moved_bytes)
-        else:
+        elif not self.is_fusing:
             self.spend("other", moved_bytes * self.traffic)
         return result
 

@@ -122,7 +122,7 @@ def transfers_while_building_tables():
     from triton.runtime.jit import JITFunction
 
     from tests.support.tile_oracle import masked
-    from tile_attn import correction, flash_sparse, trials
+    from tile_attn import correction, flash_mask_tables, flash_sparse, trials
     from tile_attn.triton_backend.configs import config_for
     from tile_attn.triton_backend.mask_tables import mask_tables
     from tile_attn.triton_backend.tables import slots
@@ -132,6 +132,7 @@ def transfers_while_building_tables():
     plan = trials.CROWDED.of_sample(0)
     plan = masked(plan, device=gpu)
     slots(plan.tiling, plan.query_tiles, gpu)  # uploaded once for all layers
+    flash_mask_tables.kernel_works = lambda device: True  # its self-check runs once, and does wait
     with HostWaits() as waits, patch.object(JITFunction, "run"), patch.object(torch.cuda, "device_of"):
         tables = [*mask_tables(plan, config_for((9, 0), "exact"), gpu)[:3], *flash_sparse._mask_tables(plan, gpu)]
         tables.append(correction.skipped_bias(plan))

@@ -20,7 +20,8 @@ def planned(fastvideo, **settings):
 
 @pytest.mark.slow
 def test_the_plan_has_the_published_cache_size_at_any_length(fastvideo):
-    (short,), (long,) = (planned(fastvideo, config="self-forcing-1.3b", num_frames=n) for n in (81, 1_200_009))
+    settings = {"config": "self-forcing-1.3b", "compile": True}  # by default, only the long one would be
+    (short,), (long,) = (planned(fastvideo, **settings, num_frames=n) for n in (81, 1_200_009))
     assert short["streaming"]["kv_cache_bytes"] == long["streaming"]["kv_cache_bytes"] == 184_320 * 21 * 1560
     assert long["peak_memory_bytes"] == short["peak_memory_bytes"] and long["fits"]
     assert long["streaming"]["frames_per_second"] < short["streaming"]["frames_per_second"]

@@ -30,6 +30,7 @@ def compiled(folder, settings, inductor=True):
         counters.clear()
         latents.append(latents_of(generator, **video))
         graphs.append(counters["stats"]["unique_graphs"])
+        assert counters["frames"]["ok"] == counters["frames"]["total"], "a block could not be built, and ran uncompiled"
     return latents, graphs
 
 
@@ -98,12 +99,13 @@ def with_a_block_that_cannot_be_built(folder):
 
     compile = torch.compile
     torch.compile = lambda forward, **_: compile(forward, backend=backend)
-    return ours(folder, BASE | SMALL | {"compile": True})
+    return ours(folder, BASE | SMALL | {"compile": True}), counters["frames"]["total"] - counters["frames"]["ok"]
 
 
 @pytest.mark.slow
 def test_a_block_that_cannot_be_built_costs_no_video(model):
-    assert error(on_ranks(1, with_a_block_that_cannot_be_built, model())[0], stock(model(), **SMALL)) < 1e-4
+    latents, failures = on_ranks(1, with_a_block_that_cannot_be_built, model())[0]
+    assert failures > 0 and error(latents, stock(model(), **SMALL)) < 1e-4
 
 
 def test_the_command_keeps_compiled_code_with_the_users_caches(monkeypatch, tmp_path):

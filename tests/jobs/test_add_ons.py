@@ -7,7 +7,7 @@ import pytest
 
 from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
-from fastvideo_cli.planning.predict import hardware_of
+from fastvideo_cli.planning.predict import Planner, hardware_of
 from fastvideo_cli.planning.profile import load_profile
 from fastvideo_cli.planning.weightless import describe_run
 from fastvideo_cli.settings.reading import read_keywords
@@ -15,6 +15,7 @@ from fastvideo_cli.settings.sources import merge_configs, preset_files
 from tests.support.oracle import BASE, TILE, record
 
 CPU, T4, A100, RTX_4090, H100, B200, RTX_5090 = map(Hardware, (None, (7, 5), (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)))
+L40S = Hardware((8, 9), "NVIDIA L40S")
 
 
 def settings_on(hardware, *configs, **flags):
@@ -47,6 +48,7 @@ def test_it_resolves_by_device(caplog, hardware, matmuls, attention, compiles, v
     [
         (A100, "int8", "exact"),
         (RTX_4090, "int8", "int8-fp8"),
+        (L40S, "fp8", "int8-fp8"),
         (H100, "fp8", "exact"),
         (B200, "fp8", "exact"),
         (RTX_5090, "int8", "int8-fp8"),
@@ -74,7 +76,8 @@ def test_every_model_takes_it_and_keeps_any_trained_attention(add_on):
 @pytest.mark.parametrize(("gpu", "hardware"), [("h100", H100), ("rtx4090", RTX_4090), ("a100", A100)])
 def test_a_profile_stands_for_its_gpu_even_without_a_capability(gpu, hardware):
     profile = load_profile(gpu)
-    assert hardware_of(profile) == hardware_of(profile.model_copy(update={"compute_capability": None})) == hardware
+    for described in (profile, profile.model_copy(update={"compute_capability": None})):
+        assert hardware_of(described).capability == hardware.capability
 
 
 def test_it_may_come_before_the_model_and_later_sources_win():
@@ -126,3 +129,20 @@ def test_plan_prices_each_kind(fastvideo):
     assert 0.6 < attention_seconds("wan2.1-t2v-1.3b", **size, density=0.2, dense_steps=1) / dense < 0.65
     assert 0.1 < attention_seconds("wan2.1-t2v-1.3b", **size, vsa_sparsity=0.9) / dense < 0.15
     assert attention_seconds("wan2.1-t2v-1.3b", "fastest", **size) / dense < 0.2
+
+
+@pytest.mark.parametrize("gpu", ["a100", "l40s", "rtx4090", "h100", "b200", "rtx5090"])
+@pytest.mark.parametrize("preset", ["wan2.1-t2v-1.3b", "wan2.1-t2v-14b"])
+@pytest.mark.slow
+def test_fast_is_predicted_no_slower_than_without_it_or_with_other_matmuls(preset, gpu):
+    profile = load_profile(gpu)
+
+    def seconds(*add_ons, **flags):
+        overrides = merge_configs([preset, *add_ons], {"height": 480, "width": 832} | flags)
+        family, overrides = describe_run(overrides, hardware_of(profile))
+        return Planner(family, profile, overrides).predict_all()[0].seconds
+
+    others = [seconds("fast", linear_precision=precision) for precision in ("exact", "int8", "fp8")]
+    if gpu == "a100":
+        others.pop()  # which it cannot run
+    assert seconds("fast") == min(others) < seconds()

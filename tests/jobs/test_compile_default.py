@@ -38,6 +38,7 @@ H100, RTX_4090, T4 = (9, 0), (8, 9), (7, 5)
 )
 def test_the_settings_and_the_card_decide(fastvideo, monkeypatch, capability, flags, compiles):
     monkeypatch.setattr(devices, "capability", lambda name: None if name == "cpu" else capability)
+    monkeypatch.setattr(devices, "device_name", lambda device: "a GPU")
     device = [] if "--device" in flags else ["--device", "cuda"]
     result = fastvideo("generate", *flags.split(), *device, prompt="a fox", dry_run=True)
     assert json.loads(result.stdout)["compile"] is compiles

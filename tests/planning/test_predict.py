@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.models import norm_rope
 from fastvideo_cli.parallel.layout import Layout
 from fastvideo_cli.planning.denoising import trace_denoising
 from fastvideo_cli.planning.predict import Planner
@@ -22,8 +23,8 @@ from tests.support.variants import VARIANTS
 CLOSE = {"dtype": "fp32", "attention": "sta", "window": (1, 1, 3), "tile": TILE, "dense_steps": 1}
 
 
-def plan(fastvideo, **settings):
-    return json.loads(fastvideo("plan", **settings, json=True).stdout)
+def plan(fastvideo, *flags, **settings):
+    return json.loads(fastvideo("plan", *flags, **settings, json=True).stdout)
 
 
 def counted(folder, settings, layouts):
@@ -85,15 +86,16 @@ def test_an_encoder_too_large_for_the_card_is_planned_on_the_cpu(fastvideo):
 
 @pytest.mark.parametrize(("gpus", "published"), [(1, 1042), (4, 289), (8, 155)])
 @pytest.mark.slow
-def test_wan_22_is_predicted_within_a_fifth_of_its_published_times(fastvideo, gpus, published):
+def test_wan_22_is_predicted_within_a_fifth_of_its_published_times(fastvideo, monkeypatch, gpus, published):
+    monkeypatch.setattr(norm_rope, "_can_fuse", lambda *_, **__: False)  # the published runs had no such kernel
     layout = {"sp_size": gpus, "ring_degree": 1} | ({"shard_weights": True} if gpus > 1 else {"offload": "model"})
-    (one,) = plan(fastvideo, config="wan2.2-t2v-a14b", gpu="H100", **layout)["layouts"]
+    (one,) = plan(fastvideo, "--no-compile", config="wan2.2-t2v-a14b", gpu="H100", **layout)["layouts"]
     assert one["seconds"] == pytest.approx(published, rel=0.2) and one["fits"]
 
 
 @pytest.mark.slow
 def test_hunyuan_is_predicted_within_a_fifth_of_its_published_time(fastvideo):
-    (one,) = plan(fastvideo, config="hunyuan-sta", attention="dense")["layouts"]
+    (one,) = plan(fastvideo, "--no-compile", config="hunyuan-sta", attention="dense")["layouts"]
     assert one["denoising"]["seconds"] == pytest.approx(945, rel=0.2)
 
 
@@ -140,7 +142,7 @@ def test_the_best_layout_comes_first_with_a_command_that_runs(fastvideo):
 
 def test_when_nothing_fits_the_smallest_change_is_given(fastvideo):
     stdout = fastvideo("plan", config="wan2.1-t2v-1.3b", gpu="rtx4090", dtype="fp32", offload="none").stdout
-    assert "The smallest change that does is --offload model" in stdout and stdout.splitlines()[-1].startswith(
+    assert "The smallest change that does is --offload encoders" in stdout and stdout.splitlines()[-1].startswith(
         "fastvideo generate"
     )
 

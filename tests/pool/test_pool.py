@@ -88,13 +88,13 @@ def test_what_the_ranks_cannot_load_is_bad_input(model):
 def test_a_batch_goes_on_after_a_rank_dies(fastvideo, model, monkeypatch):
     run = Pool.run
 
-    def run_and_kill(pool, request, emit, is_cancelled):
+    def run_and_kill(pool, request, emit, *others):
         def kill(event):
             if request.id == 0 and getattr(event, "index", None) == 1:
                 pool.load().workers[1].process.kill()
             emit(event)
 
-        return run(pool, request, kill, is_cancelled)
+        return run(pool, request, kill, *others)
 
     monkeypatch.setattr(Pool, "run", run_and_kill)
     result = fastvideo("generate", model_path=model(), **BASE | SMALL, sp_size=2, num_videos_per_prompt=2, status=1)
