@@ -1,5 +1,6 @@
 """Find out whether blocks can be compiled on this machine, before any weights are loaded."""
 
+import textwrap
 from collections.abc import Iterable
 from functools import cache
 
@@ -14,7 +15,8 @@ from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.packed import FP8, QuantizedWeight
-from tile_attn.optional import summary
+
+MOST_CHARACTERS = 300  # of an error
 
 
 def can_compile(settings: Settings, specs: Iterable[WeightSpec], mesh: Mesh) -> bool:
@@ -36,7 +38,8 @@ def toolchain_problem(device: torch.device) -> str | None:
         torch.compile(_tiny_kernel, fullgraph=True, options=INDUCTOR_OPTIONS)(torch.ones(64, device=device))
         devices.synchronize(device)
     except Exception as error:  # the compiler, Triton and the driver each raise their own
-        return f"a trial kernel failed with {summary(error)}"
+        cause, *_ = str(error).split("\n\n")  # torch goes on with advice for its own developers
+        return f"a trial kernel failed ({textwrap.shorten(cause, MOST_CHARACTERS) or type(error).__name__})"
     return None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TypeVar
@@ -36,7 +36,7 @@ from fastvideo_cli.engine.trace import traced
 from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.kept_keys import check_keys_fit
-from fastvideo_cli.jobs.memory import footprint
+from fastvideo_cli.jobs.memory import footprint_of_jobs
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError, warn
 from fastvideo_cli.models.checkpoint import TEXT_ENCODERS
@@ -53,7 +53,8 @@ T = TypeVar("T")
 class Engine:
     """Every rank of a replica makes the same calls. Its first rank encodes the prompt and writes the files."""
 
-    def __init__(self, model: Model, mesh: Mesh) -> None:
+    def __init__(self, model: Model, mesh: Mesh, samples: Iterable[Job] = ()) -> None:
+        """Load the model. `--offload auto` leaves room for the `samples`, and for a video of the load's own size."""
         self.model = model
         self.family = model.family
         self.mesh = mesh
@@ -64,7 +65,7 @@ class Engine:
             self.has_gates = any(spec.gates for spec in weight_specs.values())
             self.is_compiled = settings.compile and can_compile(settings, weight_specs.values(), mesh)
             settings = settings.model_copy(update={"compile": self.is_compiled})
-            size = footprint(self.family, settings, model.files)
+            size = footprint_of_jobs(self.family, [model.typical_job(), *samples], model.files)
             self.offload = Offload.choose(settings, size, mesh, self.mesh.free_memory())
             self.components = load_components(model, weight_specs, mesh, self.offload)
             self.offload.finish_loading()

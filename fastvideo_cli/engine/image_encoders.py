@@ -1,5 +1,6 @@
 """A stock pipeline encodes its inputs in mid-call. With these components, the ranks do that once, together."""
 
+import gc
 from types import SimpleNamespace
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.denoise.wrapper import Wrapper
 from fastvideo_cli.engine.components import Components
-from fastvideo_cli.engine.pieces import gather_pieces, own_regions, run_vae
+from fastvideo_cli.engine.pieces import RankOutOfMemory, gather_pieces, own_regions, run_vae
 from fastvideo_cli.engine.stages import Stages
-from fastvideo_cli.models.encoding import repeated_frames
+from fastvideo_cli.messages import warn
+from fastvideo_cli.models.encoding import EncodingSplit, repeated_frames
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.mesh import Mesh
 
@@ -49,8 +51,23 @@ class SharedVAE(Wrapper):
         return encoder_output(moments.to(pixels.dtype))
 
     def _moments(self, pixels: Tensor) -> Tensor:
+        """Encode in a piece for each rank, or in smaller ones if memory runs out."""
+        repeats = repeated_frames(pixels)
+        split = self.family.encoder(self.module, pixels, repeats, self.mesh.replica.size)
+        while True:
+            count = len(split.regions())
+            try:
+                return self._encode_pieces(split)
+            except RankOutOfMemory:
+                split = self.family.encoder(self.module, pixels, repeats, 2 * count)
+                if len(split.regions()) == count:
+                    raise
+            gc.collect()
+            if self.mesh.replica.rank == 0:
+                warn(f"Encoding the input ran out of memory. Trying again in {len(split.regions())} strips.")
+
+    def _encode_pieces(self, split: EncodingSplit) -> Tensor:
         mesh = self.mesh
-        split = self.family.encoder(self.module, pixels, repeated_frames(pixels), mesh.replica.size)
         regions = own_regions(split.regions(), mesh)
         pieces = gather_pieces(run_vae(lambda: [split.encode(region) for region in regions], mesh, FAILED), mesh)
         moments = run_vae(lambda: split.join(pieces) if pieces else None, mesh, FAILED)

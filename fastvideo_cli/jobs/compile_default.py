@@ -26,8 +26,9 @@ def with_compile_default(
 ) -> Overrides:
     """Return `overrides` with `compile` set. `videos` is the number that the load will make, or 0 if that is open."""
     seconds_saved = _seconds_saved(settings, family, hardware) * (videos or VIDEOS_OF_AN_OPEN_LOAD)
-    pays = hardware.is_at_least(AMPERE) and seconds_saved >= WORTHWHILE_SECONDS
-    return {"compile": pays} | overrides
+    pays = seconds_saved >= WORTHWHILE_SECONDS
+    replays_compiled_video = overrides.get("was_compiled", False)  # one of a batch, perhaps, which alone would not be
+    return {"compile": hardware.is_at_least(AMPERE) and (pays or replays_compiled_video)} | overrides
 
 
 def _seconds_saved(settings: Settings, family: Family, hardware: Hardware) -> float:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sysconfig
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,8 @@ class Hardware(NamedTuple):
         capability = devices.capability(device)
         if capability is None:  # a dry run may name a GPU that this machine lacks
             return cls(HOPPER, compiler_problem=c_compiler_problem())
-        return cls(capability, devices.device_name(torch.device(device)), c_compiler_problem())
+        problem = c_compiler_problem() if find_spec("triton") else "Triton is not installed"
+        return cls(capability, devices.device_name(torch.device(device)), problem)
 
     @property
     def is_gpu(self) -> bool:

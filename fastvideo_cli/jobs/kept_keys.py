@@ -58,7 +58,9 @@ def check_keys_fit(job: Job, family: Family, free_memory: int) -> None:
     else:
         size = stale_kv_bytes(job, family)
         cause = f"--kv-exchange {settings.kv_exchange}"
-        advice = "Use --kv-exchange fresh, or sliding tiles with --warmup-steps covering the dense steps."
+        advice = (
+            "Use --kv-exchange fresh, --offload model, or sliding tiles with --warmup-steps covering the dense steps."
+        )
     if size > KEYS_SHARE * free_memory:
         raise InputError(
             f"{cause} would keep {size / 1e9:.1f} GB of keys on a rank, and {free_memory / 1e9:.1f} GB are free. "

@@ -1,6 +1,6 @@
 """A rough size of what a run holds, for choices that must be made before loading."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, prod
@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from fastvideo_cli.jobs.dtypes import cast_vae, component_dtype, decoder_dtype
-from fastvideo_cli.jobs.kept_keys import kv_cache_bytes, row_bytes
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.kept_keys import kv_cache_bytes, row_bytes, stale_kv_bytes
 from fastvideo_cli.models.checkpoint import ENCODERS
 from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.models.wan import Wan
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 HEADROOM_SHARE = 0.15
 HEADROOM_BYTES = 6e9
 HEADROOM_PER_ACTIVATION = 0.5
+# Offloading the encoders costs only a second or so. So they stay only if a video of over twice the size would fit too.
+HEADROOM_PER_ACTIVATION_BESIDE_ENCODERS = 2
 # A block's peak, in rows of the model's width per token, as traced by `fastvideo plan`.
 ROWS_PER_TOKEN = 12
 ROWS_PER_TOKEN_WITH_TIMESTEPS = 42
@@ -54,7 +57,7 @@ class Footprint:
     vae: int
     activations: int
     image_encoding: int = 0  # the VAE's peak, before any transformer has run
-    streaming: int = 0  # a causal video's KV cache and decoder, which work beside the transformer
+    kept: int = 0  # from step to step: stale keys, or a causal video's KV cache and decoder
 
     @property
     def weights(self) -> int:
@@ -66,19 +69,19 @@ class Footprint:
 
     def offload(self, free: int) -> str:
         """Return the least offloading that fits."""
-        if self._fits_beside(self.weights, free):
+        if self._fits_beside(self.weights, free, HEADROOM_PER_ACTIVATION_BESIDE_ENCODERS):
             return "none"
         if self._fits_beside(sum(self.experts) + self.vae, free) and self.encoders_fit(sum(self.experts), free):
             return "encoders"
-        return "model" if _fits(max(self.experts) + self.vae + self.streaming, self.activations, free) else "block"
+        return "model" if _fits(max(self.experts) + self.vae + self.kept, self.activations, free) else "block"
 
-    def _fits_beside(self, weights: int, free: int) -> bool:
+    def _fits_beside(self, weights: int, free: int, per_activation: float = HEADROOM_PER_ACTIVATION) -> bool:
         encoding_fits = _fits(weights + self.image_encoding, 0, free)
-        return encoding_fits and _fits(weights + self.streaming, self.activations, free)
+        return encoding_fits and _fits(weights + self.kept, self.activations, free, per_activation)
 
 
-def _fits(known: int, activations: int, free: int) -> bool:
-    headroom = min(HEADROOM_SHARE * free, HEADROOM_BYTES + HEADROOM_PER_ACTIVATION * activations)
+def _fits(known: int, activations: int, free: int, per_activation: float = HEADROOM_PER_ACTIVATION) -> bool:
+    headroom = min(HEADROOM_SHARE * free, HEADROOM_BYTES + per_activation * activations)
     return known + activations + headroom <= free
 
 
@@ -148,8 +151,17 @@ def footprint(family: Family, settings: Settings, files: Files) -> Footprint:
         vae=_vae_bytes(family, settings),
         activations=_activation_bytes(family, settings),
         image_encoding=_image_encoding_bytes(family, settings),
-        streaming=_streaming_bytes(family, settings),
+        kept=_streaming_bytes(family, settings),
     )
+
+
+def footprint_of_jobs(family: Family, jobs: Iterable[Job], files: Files) -> Footprint:
+    """Return the footprint of whichever of these jobs needs the most memory, with its stale keys."""
+    sizes = []
+    for job in jobs:
+        size = footprint(family, job.settings, files)
+        sizes.append(replace(size, kept=size.kept + stale_kv_bytes(job, family)))
+    return max(sizes, key=lambda size: size.activations + size.kept)
 
 
 def _image_encoding_bytes(family: Family, settings: Settings) -> int:

@@ -9,10 +9,11 @@ from fastvideo_cli.inputs import downloads
 from fastvideo_cli.jobs.add_ons import apply_add_on
 from fastvideo_cli.jobs.compile_default import with_compile_default
 from fastvideo_cli.jobs.hardware import Hardware
+from fastvideo_cli.jobs.inputs import Inputs
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.loras import LORA_SETTINGS, video_loras
 from fastvideo_cli.jobs.memory import most_replicas
-from fastvideo_cli.jobs.prepare import prepare
+from fastvideo_cli.jobs.prepare import prepare, with_strategy
 from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import InputError, flag, notice
@@ -154,6 +155,13 @@ class Model:
         if replaced := replaced_by(job.settings):
             check_inputs_survive(replaced, file_ids([*self.input_files, *read_by(job.settings)]))
         return replace(job, loras=tuple(loras.added))
+
+    def typical_job(self) -> Job:
+        """Return a job with the settings of the load and no inputs, to estimate memory by."""
+        if self.settings.kv_exchange == "fresh":  # only stale keys depend on the windows
+            return Job(self.settings, None, Inputs(), fingerprints={})
+        overrides, strategy, _ = with_strategy(self.overrides, self.family)
+        return Job(resolve(overrides, self.family), strategy, Inputs(), fingerprints={})
 
     def for_batch(self) -> "Model":
         """It fetches each image's URL once."""

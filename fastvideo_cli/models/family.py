@@ -245,8 +245,8 @@ class Family(ABC):
     def prepare_vae(self, vae: ModelMixin, decoder_dtype: torch.dtype) -> None:  # noqa: B027
         """Change a VAE that has just been loaded. With `fp32_vae`, this must cast its decoder."""
 
-    def encoder(self, vae: ModelMixin, pixels: Tensor, repeats: Sequence[bool], ranks: int) -> EncodingSplit:
-        """Return the pieces in which to encode `pixels`. `repeats` tells which frames equal the one before."""
+    def encoder(self, vae: ModelMixin, pixels: Tensor, repeats: Sequence[bool], pieces: int) -> EncodingSplit:
+        """Return how to encode `pixels` in up to that many pieces. `repeats` marks frames that equal the one before."""
         return WholeFrames(vae, pixels)
 
     def vae_input(self, vae: ModelMixin, latents: Tensor, settings: Settings, generator: torch.Generator) -> Tensor:

@@ -67,8 +67,8 @@ class FamilyWithWanVAE(Family):
         std = torch.tensor(vae.config.latents_std).to(like).view(-1, 1, 1, 1)
         return mean, std
 
-    def encoder(self, vae: AutoencoderKLWan, pixels: Tensor, repeats: Sequence[bool], ranks: int) -> EncodingSplit:
-        return EncodingStrips(vae, pixels, repeats, ranks)
+    def encoder(self, vae: AutoencoderKLWan, pixels: Tensor, repeats: Sequence[bool], pieces: int) -> EncodingSplit:
+        return EncodingStrips(vae, pixels, repeats, pieces)
 
     def decoder(
         self, vae: AutoencoderKLWan, latents: Tensor, settings: Settings, ranks: int, free_memory: int

@@ -12,7 +12,13 @@ from fastvideo_cli.jobs.compile_default import with_compile_default
 from fastvideo_cli.jobs.hardware import Hardware
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.kept_keys import kv_cache_bytes
-from fastvideo_cli.jobs.memory import Footprint, footprint, host_weight_bytes, offloads_transformers, replicas_on_node
+from fastvideo_cli.jobs.memory import (
+    Footprint,
+    footprint_of_jobs,
+    host_weight_bytes,
+    offloads_transformers,
+    replicas_on_node,
+)
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
 from fastvideo_cli.messages import notice
 from fastvideo_cli.models.family import Family
@@ -129,7 +135,7 @@ class Planner:
     def predict(self, overrides: Overrides, layout: Layout) -> Prediction:
         job = blank_job(overrides | layout._asdict(), self.family)
         settings = job.settings
-        sizes = footprint(self.family, settings, {})
+        sizes = footprint_of_jobs(self.family, [job], {})
         offload = "none" if self.profile.cpu else choose_offload(settings, sizes, self._memory_per_rank(settings))
         prediction = self._predict(job, layout, sizes, offload)
         if not settings.chunk_frames:

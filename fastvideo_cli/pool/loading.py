@@ -1,6 +1,6 @@
 """Load a model on this rank, together with the others."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from fastvideo_cli.engine.engine import Engine
 from fastvideo_cli.jobs.backend import backend_for, check_backend
@@ -12,7 +12,7 @@ from fastvideo_cli.pool.imports import importing
 from fastvideo_cli.weights.files import component_class
 
 
-def load_engine(model: Model, samples: Iterable[Job]) -> Engine:
+def load_engine(model: Model, samples: Sequence[Job]) -> Engine:
     """For a process of our own, since it silences the libraries.
 
     A backend that cannot run `samples` is refused before the weights load.
@@ -28,4 +28,4 @@ def load_engine(model: Model, samples: Iterable[Job]) -> Engine:
         diffusers.utils.logging.disable_progress_bar()
         transformers.utils.logging.disable_progress_bar()
         component_class("diffusers", model.family.pipelines[0])  # which brings in the models
-    return Engine(model, mesh)
+    return Engine(model, mesh, samples)

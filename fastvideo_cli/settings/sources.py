@@ -15,7 +15,7 @@ from fastvideo_cli.settings.documents import Pairs, read_tree
 from fastvideo_cli.settings.foreign import translate
 from fastvideo_cli.settings.hints import nearest
 from fastvideo_cli.settings.overrides import AddOn, Overrides, as_preset, merge
-from fastvideo_cli.settings.reading import read_overrides
+from fastvideo_cli.settings.reading import read_overrides, read_value
 from fastvideo_cli.settings.recognise import KnownModel, recognise
 from fastvideo_cli.settings.schema import Settings, incidental
 
@@ -63,7 +63,9 @@ def _read_record(record: dict[str, Any], path: Path) -> Overrides:
     recorded = read_overrides(pair.entry(path) for pair in _record_settings(record, path))
     fingerprints = record.get("fingerprints")
     recorded_inputs = fingerprints.to_dict() if isinstance(fingerprints, Pairs) else {}
-    return _defaults_of_newer_settings(recorded) | recorded | {"recorded_inputs": recorded_inputs}
+    was_compiled = read_value("compile", record["settings"].to_dict().get("compile"), f"{path}: compile")
+    facts = {"recorded_inputs": recorded_inputs, "was_compiled": was_compiled or None}
+    return _defaults_of_newer_settings(recorded) | recorded | facts
 
 
 def read_config(path: Path) -> Overrides:

@@ -1,19 +1,23 @@
 """Which components `--offload` keeps on the device, and what `auto` chooses."""
 
+import json
+from pathlib import Path
+
 import pytest
 
 from fastvideo_cli import VideoGenerator
 from fastvideo_cli.denoise.host_weights import HostWeights
+from fastvideo_cli.denoise.offload import Offload
 from fastvideo_cli.engine import engine
-from fastvideo_cli.jobs.memory import Footprint, footprint
-from fastvideo_cli.jobs.resolve import resolve, resolve_layout
+from fastvideo_cli.jobs.memory import Footprint, footprint_of_jobs
+from fastvideo_cli.jobs.resolve import resolve_layout
 from fastvideo_cli.parallel import devices
-from fastvideo_cli.planning.weightless import describe
+from fastvideo_cli.planning.weightless import blank_job, describe
 from fastvideo_cli.settings.sources import merge_configs
 from tests.support import pretend_cuda
 from tests.support.oracle import BASE, TILE, error, latents_of, ours, record, stock_pipeline
 from tests.support.ranks import on_ranks
-from tests.support.variants import VARIANTS
+from tests.support.variants import SMALL, VARIANTS
 from tests.support.weight_files import write_lora
 
 
@@ -64,7 +68,7 @@ def test_offloading_on_a_gpu(model, offload):
 def uploads_of_two_videos(folder):
     """The tiny model is taken to be as large as A14B. This gives the mode, and each video's uploaded components."""
     pretend_cuda.install(memory=80 * 10**9)
-    engine.footprint = lambda *_: real_footprint("wan2.2-i2v-a14b", "four-steps")
+    engine.footprint_of_jobs = lambda *_: real_footprint("wan2.2-i2v-a14b", "four-steps")
     settings = VARIANTS["wan-experts-i2v"].ours() | {"device": "cuda", "dtype": "fp32", "compile": False}
     generator = VideoGenerator.from_pretrained(folder, **settings)
     components = generator._engine.components
@@ -89,7 +93,7 @@ def uploads_of_two_videos(folder):
 def real_footprint(*configs, **flags):
     overrides = {"dtype": "bf16", "device": "cuda"} | merge_configs(configs, flags)
     family = describe(overrides["model_path"])
-    return footprint(family, resolve(resolve_layout(overrides, family), family), {})
+    return footprint_of_jobs(family, [blank_job(resolve_layout(overrides, family), family)], {})
 
 
 @pytest.mark.slow
@@ -105,8 +109,26 @@ def test_auto_takes_the_least_offloading_that_fits():
     assert [size.offload(free) for free in (80, 48, 45, 24, 16)] == ["none", "encoders", "model", "model", "block"]
 
 
-def test_eight_ranks_keep_all_of_a14b_on_h100s():
-    assert real_footprint("wan2.2-i2v-a14b", "four-steps", num_gpus=8).offload(84 * 10**9) == "none"
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ({"num_gpus": 8}, "none"),
+        ({"height": 480, "width": 832}, "encoders"),  # which leaves room for 720p
+        ({"sp_size": 4, "ring_degree": 2, "cfg_parallel": True, "kv_exchange": "stale"}, "encoders"),
+    ],
+)
+def test_what_of_a14b_stays_on_an_h100(flags, mode):
+    assert real_footprint("wan2.2-i2v-a14b", **flags).offload(84 * 10**9) == mode
+
+
+def test_auto_leaves_room_for_a_batchs_largest_video(fastvideo, model, monkeypatch):
+    sizes, choose = [], Offload.choose
+    monkeypatch.setattr(Offload, "choose", lambda *args: (sizes.append(args[1]), choose(*args))[1])
+    settings = BASE | SMALL | {"model_path": model(), "num_inference_steps": 1}
+    Path("rows.jsonl").write_text('{"seed": 1}\n' + json.dumps({"width": 2 * SMALL["width"]}))
+    fastvideo("generate", **settings)
+    fastvideo("generate", **settings, jobs="rows.jsonl")
+    assert sizes[1].activations == 2 * sizes[0].activations
 
 
 def test_a_small_host_gets_a_warning(model, monkeypatch, caplog):

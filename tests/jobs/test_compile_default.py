@@ -2,6 +2,7 @@
 
 import json
 import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +43,17 @@ def test_the_settings_and_the_card_decide(fastvideo, monkeypatch, capability, fl
     device = [] if "--device" in flags else ["--device", "cuda"]
     result = fastvideo("generate", *flags.split(), *device, prompt="a fox", dry_run=True)
     assert json.loads(result.stdout)["compile"] is compiles
+
+
+@pytest.mark.parametrize(("device", "compiles"), [("cuda", True), ("cpu", False)])
+def test_a_compiled_videos_record_is_compiled_again_on_a_gpu(fastvideo, model, device, compiles):
+    latents_of(VideoGenerator.from_pretrained(model(), **BASE | SMALL))
+    made = record()
+    made["settings"]["compile"] = True
+    Path("compiled.json").write_text(json.dumps(made))
+    for config, expected in (("video.json", False), ("compiled.json", compiles)):
+        result = fastvideo("generate", config=config, device=device, dry_run=True)
+        assert json.loads(result.stdout)["compile"] is expected
 
 
 def test_a_plans_command_keeps_no_compile(fastvideo):

@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from fastvideo_cli.models.encoding import repeated_frames
 from fastvideo_cli.models.wan_encoder import EncodingStrips
 from tests.support import tiny
-from tests.support.oracle import error
+from tests.support.oracle import error, ours
+from tests.support.variants import VARIANTS
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -52,9 +53,22 @@ def test_strips_equal_the_whole(make):
 def test_an_image_and_80_blank_frames_take_under_45_percent_of_the_arithmetic():
     with torch.device("meta"):
         vae, pixels = AutoencoderKLWan(), torch.empty(1, 3, 81, 720, 1280)
-    with FlopCounterMode(display=False) as ours:
+    with FlopCounterMode(display=False) as skipping:
         encoded(vae, pixels, repeats=[False, False] + [True] * 79)
     with FlopCounterMode(display=False) as stock:
         vae.encode(pixels)
-    print(f"share of the arithmetic: {ours.get_total_flops() / stock.get_total_flops():.3f}")
-    assert ours.get_total_flops() < 0.45 * stock.get_total_flops()
+    print(f"share of the arithmetic: {skipping.get_total_flops() / stock.get_total_flops():.3f}")
+    assert skipping.get_total_flops() < 0.45 * stock.get_total_flops()
+
+
+def test_running_out_of_memory_tries_narrower_strips(model, monkeypatch, caplog):
+    def fits_only_in_four(split, region, encode=EncodingStrips.encode):
+        if split.count < 4:
+            raise torch.OutOfMemoryError
+        return encode(split, region)
+
+    monkeypatch.setattr(EncodingStrips, "encode", fits_only_in_four)
+    variant = VARIANTS["wan-experts-i2v"]
+    folder = model(variant.model)
+    assert error(ours(folder, variant.ours()), variant.stock(variant.load(folder))) < 1e-4
+    assert "Trying again in 4 strips" in caplog.text
