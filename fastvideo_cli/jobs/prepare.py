@@ -19,8 +19,10 @@ from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.formats import FORMATS, check_rate, format_of
 from fastvideo_cli.settings.corrections import correction
 from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.revisions import PREFIX as REVISION_PREFIX
+from fastvideo_cli.settings.revisions import revised_since
 from fastvideo_cli.settings.schema import Settings
-from fastvideo_cli.weights.fingerprints import digest, file_version
+from fastvideo_cli.weights.fingerprints import digest, file_version, sampled_part
 
 LOW_FIRST_TIMESTEP = 500
 
@@ -77,13 +79,15 @@ def prepare(
     settings, inputs = files.fit(settings, family)
     check_footage(settings)
     family.check(settings)  # again, since it may have fewer frames now
-    job = Job(settings, strategy, inputs, fingerprints=weights | strategy_fingerprint | files.fingerprints)
+    fingerprints = weights | strategy_fingerprint | files.fingerprints | family.revisions(settings)
+    job = Job(settings, strategy, inputs, fingerprints)
 
     if settings.prompt_at and prompts_by_part(settings, job.parts(family))[0] != settings.prompt:
         warn("The first --prompt-at takes the place of --prompt.")
     for advice in family.advice(settings):
         warn(advice)
-    _warn_of_changed_inputs(job.fingerprints, recorded=overrides.get("recorded_inputs", {}))
+    if recorded := overrides.get("recorded_inputs"):
+        _warn_of_changed_inputs(job.fingerprints, recorded)
     _warn_of_unused_guidance(settings, overrides)
     _warn_of_low_first_timestep(settings)
     _warn_if_dense_after_all(job, family)
@@ -117,8 +121,11 @@ def _warn_of_adjusted_size(settings: Settings, overrides: Overrides, family: Fam
 
 
 def _warn_of_changed_inputs(fingerprints: dict[str, str], recorded: dict[str, str]) -> None:
+    for subject in revised_since(recorded, fingerprints):
+        warn(f"The record was made with another method of {subject}, so the video will differ.")
     for name, fingerprint in fingerprints.items():
-        if name in recorded and recorded[name] != fingerprint:
+        is_same = recorded.get(name, fingerprint) in (fingerprint, sampled_part(fingerprint))
+        if not is_same and not name.startswith(REVISION_PREFIX):
             label = name.replace("_", " ")
             warn(f"The {label} is not the one that the record was made with, so the video will differ.")
 

@@ -140,6 +140,10 @@ class Family(ABC):
         """Notices of what runs, but is not what the model was trained for."""
         return []
 
+    def revisions(self, settings: Settings) -> dict[str, str]:
+        """Return the corrections of this family's method that these settings depend on, each by `revision`."""
+        return {}
+
     def corrected_defaults(self, dtype: str) -> dict[str, str | float]:
         """What this model needs in place of a setting's declared default, which the first release used."""
         return {}

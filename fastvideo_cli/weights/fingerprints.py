@@ -10,6 +10,7 @@ from fastvideo_cli.models.checkpoint import Checkpoint, components_of
 DIGEST_LENGTH = 32
 SAMPLES = 2048
 SAMPLE_BYTES = 4096
+SEPARATOR = "+"
 
 
 def digest(data: bytes) -> str:
@@ -36,6 +37,11 @@ def fingerprint_files(paths: Iterable[Path]) -> str:
                 file.seek(offset)
                 total.update(file.read(SAMPLE_BYTES))
     return total.hexdigest()[:DIGEST_LENGTH]
+
+
+def sampled_part(fingerprint: str) -> str:
+    """Return the fingerprint without the hash of whole contents that large files add, as older records have it."""
+    return fingerprint.partition(SEPARATOR)[0]
 
 
 def files_in(paths: Iterable[Path]) -> Iterator[Path]:

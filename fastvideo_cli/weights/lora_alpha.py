@@ -13,7 +13,7 @@ from safetensors import safe_open
 from fastvideo_cli.messages import InputError, warn
 from fastvideo_cli.models.checkpoint import read_json
 from fastvideo_cli.weights.files import check_tensor_file
-from fastvideo_cli.weights.fingerprints import digest, fingerprint_files
+from fastvideo_cli.weights.fingerprints import digest, fingerprint_files, sampled_part
 from fastvideo_cli.weights.lora_files import config_beside, with_configs
 from fastvideo_cli.weights.names import WRAPPER_PREFIX, names_of_expert
 
@@ -59,7 +59,10 @@ def read_alphas(path: Path, expert: str, has_kohya_keys: bool) -> Alphas:
 def fingerprint_loras(loras: Collection[Path]) -> str:
     """It differs from the first release's wherever the strength may, so that no video or journal of that is reused."""
     fingerprint = fingerprint_files(with_configs(loras))
-    return digest(fingerprint.encode()) if any(map(_has_alpha_that_was_not_read, loras)) else fingerprint
+    if not any(map(_has_alpha_that_was_not_read, loras)):
+        return fingerprint
+    sampled = sampled_part(fingerprint)
+    return digest(sampled.encode()) + fingerprint.removeprefix(sampled)
 
 
 def _has_alpha_that_was_not_read(path: Path) -> bool:
