@@ -19,6 +19,7 @@ BROWSER_RULES = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
+PROXY_HEADERS = ("forwarded", "via", "x-real-ip", "x-client-ip", "true-client-ip", "cf-connecting-ip")
 TOO_LARGE = f"The request is larger than the limit of {MAX_BODY_BYTES // MIB} MiB."
 
 
@@ -33,16 +34,20 @@ class Guard:
                 MutableHeaders(scope=message).update(BROWSER_RULES)
             await send(message)
 
-        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
         handler = refusal.response() if refusal else self.app
         await handler(scope, receive, send_with_rules)
 
-    def _refusal(self, path: str, headers: Headers) -> ApiError | None:
+    def _refusal(self, scope: Scope) -> ApiError | None:
+        path, headers = scope["path"], Headers(scope=scope)
         # Another site can point its own name at this machine. With a key, that gains it nothing.
         if not self.options.api_key and not self._names_this_machine(headers.get("host", "")):
             return ApiError(403, "invalid_host", "Without --api-key, this server answers only to localhost.")
         if path in PUBLIC_PATHS or path.startswith("/static/"):
             return None
+        if not self.options.api_key and _is_forwarded(headers, scope["http_version"]):
+            message = "This request seems to come through a proxy, so the server needs --api-key to answer it."
+            return ApiError(403, "proxy_needs_key", message)
         if _is_from_another_site(headers):
             return ApiError(403, "cross_origin", "Pages of other sites cannot use this server.")
         if self.options.api_key and not _holds_key(headers, self.options.api_key):
@@ -58,6 +63,11 @@ class Guard:
             return name in ("localhost", self.options.host.lower()) or ipaddress.ip_address(name).is_loopback
         except ValueError:
             return False
+
+
+def _is_forwarded(headers: Headers, http_version: str) -> bool:
+    """Return whether a proxy has left a mark. A bare `proxy_pass` of nginx adds no header, but speaks HTTP/1.0."""
+    return http_version == "1.0" or any(name in PROXY_HEADERS or name.startswith("x-forwarded-") for name in headers)
 
 
 def _is_from_another_site(headers: Headers) -> bool:

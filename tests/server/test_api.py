@@ -205,6 +205,16 @@ def test_another_sites_page_can_neither_submit_nor_read(server, headers):
     assert server.http.get("/v1/videos", headers={"Origin": server.url}).json()["data"] == []
 
 
+def test_without_a_key_nothing_is_served_through_a_proxy(server):
+    for name in ("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "CF-Connecting-IP"):
+        headers = {name: "127.0.0.1"}
+        assert "--api-key" in server.create(403, headers=headers)["error"]["message"]
+        statuses = [server.http.get(path, headers=headers).status_code for path in ("/v1/videos", "/health")]
+        assert statuses == [403, 200]
+    with server.get_by_http_1_0("/v1/videos") as reply:
+        assert reply.status == 403
+
+
 def test_images_are_uploaded_and_a_key_guards_everything_but_health_and_the_page(model, commands_video):
     variant = VARIANTS["wan-experts-i2v"]
     with_images = variant.ours() | {"model_path": model(variant.model)}
@@ -212,7 +222,7 @@ def test_images_are_uploaded_and_a_key_guards_everything_but_health_and_the_page
         for path, status in {"/v1/videos": 401, "/v1/models": 401, "/metrics": 401, "/health": 200, "/": 200}.items():
             for key in ("", "Bearer wrong", "secret"):
                 assert server.http.get(path, headers={"Authorization": key}).status_code == status
-        assert server.http.get("/v1/models", headers={"Host": "gpu.example"}).status_code == 200
+        assert server.http.get("/v1/models", headers={"Host": "gpu.example", "Via": "1.1 proxy"}).status_code == 200
 
         video = server.openai.videos.create(prompt=PROMPT, size="80x48", input_reference=Path("image.png"))
         files = {"input_reference": Path("image.png").read_bytes(), "last_image": Path("last_image.png").read_bytes()}

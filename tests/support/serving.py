@@ -1,9 +1,11 @@
 """A real server on a loopback port, in a thread of the test's process. Its ranks are processes."""
 
+import socket
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPResponse
 
 import httpx2
 import openai
@@ -49,6 +51,17 @@ class Served:
 
     def path(self, video):
         return self.runner.store.folder / f"{video['id']}.{video['output_format']}"
+
+    def get_by_http_1_0(self, path):
+        """Ask as a bare `proxy_pass` of nginx does, and return the reply once its headers have come."""
+        url = self.http.base_url
+        key = self.http.headers.get("Authorization", "")
+        with socket.create_connection((url.host, url.port), WAIT) as connection:
+            request = f"GET {path} HTTP/1.0\r\nHost: {url.host}:{url.port}\r\nAuthorization: {key}\r\n\r\n"
+            connection.sendall(request.encode())
+            reply = HTTPResponse(connection)
+            reply.begin()
+        return reply
 
     def kill_rank(self):
         ranks = self.runner.pool.load()
