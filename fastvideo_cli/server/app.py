@@ -32,7 +32,7 @@ EXPECTED_ERRORS = (
     RequestValidationError,
     HTTPException,
     ClientDisconnect,
-    sqlite3.OperationalError,
+    sqlite3.DatabaseError,
 )
 router = APIRouter()
 
@@ -75,7 +75,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
             reply = ApiError(error.status_code, "invalid_request", error.detail, headers=error.headers)
         case ClientDisconnect():
             reply = invalid("The request ended early.")
-        case sqlite3.OperationalError():
+        case sqlite3.DatabaseError():
             runner.say(f"Error: The jobs cannot be stored: {error}.")
             reply = ApiError(503, "storage_failed", f"Nothing was changed, since the jobs cannot be stored: {error}.")
         case _:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import uvicorn
 
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
-from fastvideo_cli.messages import InputError
+from fastvideo_cli.messages import InputError, RunError
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.outputs.target import named_file
 from fastvideo_cli.parallel.devices import check_device
@@ -32,6 +33,8 @@ def run_server(overrides: Overrides, options: Options, say: Callable[[str], None
         address = f"[{host}]" if listener.family == socket.AF_INET6 else host
         say(f"Serving {runner.catalogue.model_name} at http://{address}:{port}, with the jobs in {runner.store.folder}")
         server.run([listener])
+    if isinstance(runner.failure, sqlite3.DatabaseError):
+        raise RunError(f"Cannot use the jobs in {runner.store.folder}: {runner.failure}.")
     if runner.failure:
         raise runner.failure
 

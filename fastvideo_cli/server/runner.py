@@ -36,6 +36,7 @@ MAX_RANK_DEATHS = 3
 SHUTDOWN_GRACE_SECONDS = 2
 MAX_RETRY_SECONDS = 60
 SECONDS_PER_DAY = 86400
+SWEEP_SECONDS = 10
 
 
 @dataclass
@@ -71,8 +72,7 @@ class Runner:
         self.metrics.queued.set_function(self._count_waiting)
 
     def start(self, on_failure: Callable[[], None]) -> None:
-        for job_id in self.store.deleted():
-            self.store.purge(job_id)
+        self.store.purge(*self.store.deleted())
         for model, jobs in self.store.queue_lengths().items():
             if model == self.catalogue.model_name:
                 self.say(f"Taking up {jobs} unfinished job(s).")
@@ -88,7 +88,7 @@ class Runner:
                 self.failure = error
                 on_failure()
 
-        works = [self._keep_loaded, self._expire, *[self._feed_replica] * self._turns.threads]
+        works = [self._keep_loaded, self._sweep, *[self._feed_replica] * self._turns.threads]
         self._threads = [threading.Thread(target=guarded, args=(work,), daemon=True) for work in works]
         for thread in self._threads:
             thread.start()
@@ -145,14 +145,13 @@ class Runner:
                 self.metrics.rank_deaths.inc()
                 self.say(f"Error: {death}\nLoading again.")
 
-    def _expire(self) -> None:
-        if not (days := self.catalogue.options.keep_days):
-            return
-        seconds = days * SECONDS_PER_DAY
+    def _sweep(self) -> None:
+        days = self.catalogue.options.keep_days
         while True:
-            for job_id in self.store.ended_before(time.time() - seconds):
-                self.delete(job_id)
-            if self._stopping.wait(min(max(seconds / 10, 1), 60)):
+            if days:
+                self.store.expire(time.time() - days * SECONDS_PER_DAY)
+            self.store.checkpoint()
+            if self._stopping.wait(SWEEP_SECONDS):
                 return
 
     def _feed_replica(self) -> None:

@@ -22,37 +22,10 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.files import check_writable
 from fastvideo_cli.outputs.record import record_path
 from fastvideo_cli.outputs.target import workspace
+from fastvideo_cli.server.database import JSON_COLUMNS, checkpoint, connect, prepare
 
-STORE_VERSION = 1
 FILE_NAME = "jobs.sqlite3"
-SCHEMA = f"""
-BEGIN;
-CREATE TABLE jobs (
-    id TEXT PRIMARY KEY,
-    model TEXT NOT NULL,
-    status TEXT NOT NULL,
-    settings TEXT NOT NULL,
-    loras TEXT NOT NULL,
-    notices TEXT NOT NULL,
-    idempotency_key TEXT UNIQUE,
-    created_at REAL NOT NULL,
-    ended_at REAL,
-    error_code TEXT,
-    error_message TEXT,
-    rank_deaths INTEGER NOT NULL DEFAULT 0,
-    journalled_steps INTEGER NOT NULL DEFAULT 0
-);
-CREATE INDEX jobs_by_status ON jobs (status, model);
-CREATE TABLE images (
-    job TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
-    setting TEXT NOT NULL,
-    data BLOB NOT NULL,
-    PRIMARY KEY (job, setting)
-);
-PRAGMA user_version = {STORE_VERSION};
-COMMIT;
-"""
-JSON_COLUMNS = ("settings", "loras", "notices")
+SWEEP_BATCH = 50
 
 
 @dataclass(frozen=True)
@@ -79,6 +52,7 @@ class StoredJob:
     error_message: str | None
     rank_deaths: int  # in a row, with no new step journalled
     journalled_steps: int  # at the last of them
+    request_digest: str | None
 
     @property
     def output_format(self) -> str:
@@ -103,11 +77,12 @@ class Store:
         except Timeout:
             raise InputError(f"Another server keeps its jobs in {folder}. Choose another --output-path.") from None
         try:
-            self._writer = _connect(path)
-            _create_or_check(self._writer, path)
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"Cannot open the jobs in {path}: {error}. The file is left as it is.") from None
-        self._reader = _connect(path)
+            prepare(path)
+        except InputError:
+            self._owner.release()
+            raise
+        self._writer = connect(path)
+        self._reader = connect(path)
         self._writing = threading.Lock()
         self._reading = threading.Lock()
 
@@ -137,9 +112,6 @@ class Store:
     def queued(self, model: str, limit: int) -> list[StoredJob]:
         return self._jobs("status = 'queued' AND model = ? ORDER BY rowid LIMIT ?", model, limit)
 
-    def ended_before(self, moment: float) -> list[str]:
-        return [job_id for (job_id,) in self._rows("SELECT id FROM jobs WHERE ended_at < ?", moment)]
-
     def deleted(self) -> list[str]:
         return [job_id for (job_id,) in self._rows("SELECT id FROM jobs WHERE status = 'deleted'")]
 
@@ -156,7 +128,9 @@ class Store:
 
     # Writing
 
-    def add(self, model: str, order: Order, notices: Sequence[str], key: str | None, max_queue: int) -> StoredJob:
+    def add(
+        self, model: str, order: Order, notices: Sequence[str], key: str | None, request_digest: str, max_queue: int
+    ) -> StoredJob:
         """Gives the earlier job instead, if there is one with this idempotency key."""
         with self._transaction() as database:
             if earlier := self.with_idempotency_key(key):
@@ -165,11 +139,13 @@ class Store:
                 raise QueueFull
             job_id = f"video_{time.time_ns():016x}{secrets.token_hex(8)}"
             as_json = map(json.dumps, (order.settings, order.loras, notices))
-            (row,) = database.execute(
-                "INSERT INTO jobs (id, model, status, settings, loras, notices, idempotency_key, created_at) "
-                "VALUES (?, ?, 'queued', ?, ?, ?, ?, ?) RETURNING *",
-                (job_id, model, *as_json, key, time.time()),
-            ).fetchall()
+            database.execute(
+                "INSERT INTO jobs "
+                "(id, model, status, settings, loras, notices, idempotency_key, request_digest, created_at) "
+                "VALUES (?, ?, 'queued', ?, ?, ?, ?, ?, ?)",
+                (job_id, model, *as_json, key, request_digest, time.time()),
+            )
+            (row,) = database.execute("SELECT * FROM jobs WHERE id = ?", (job_id,)).fetchall()
             for setting, files in order.uploads.items():
                 for index, data in enumerate(files):
                     name = f"{setting} {index + 1}" if index else setting
@@ -189,18 +165,31 @@ class Store:
         self._update_queued(job.id, rank_deaths=deaths, journalled_steps=max(journalled_steps, job.journalled_steps))
         return deaths
 
-    def delete(self, job_id: str) -> bool:
-        """Hide the job at once. `purge` must follow, when no rank writes its files any more."""
+    def delete(self, *job_ids: str) -> bool:
+        """Hide the jobs at once, and return whether there was any. `purge` must follow, when no rank writes to them."""
+        change = "SET status = 'deleted', idempotency_key = NULL, ended_at = NULL"
         with self._transaction() as database:
-            change = "SET status = 'deleted', idempotency_key = NULL, ended_at = NULL"
-            return (
-                database.execute(f"UPDATE jobs {change} WHERE id = ? AND status != 'deleted'", (job_id,)).rowcount > 0
-            )
+            statement = f"UPDATE jobs {change} WHERE id = ? AND status != 'deleted'"
+            return database.executemany(statement, [(job_id,) for job_id in job_ids]).rowcount > 0
 
-    def purge(self, job_id: str) -> None:
-        self._remove_files(job_id)
+    def purge(self, *job_ids: str) -> None:
+        for job_id in job_ids:
+            self._remove_files(job_id)
         with self._transaction() as database:
-            database.execute("DELETE FROM jobs WHERE id = ?", (job_id,))
+            database.executemany("DELETE FROM jobs WHERE id = ?", [(job_id,) for job_id in job_ids])
+
+    def expire(self, moment: float) -> None:
+        """Delete the jobs that ended before `moment`, in batches between which other writes get their turn."""
+        job_ids = [job_id for (job_id,) in self._rows("SELECT id FROM jobs WHERE ended_at < ?", moment)]
+        for start in range(0, len(job_ids), SWEEP_BATCH):
+            batch = job_ids[start : start + SWEEP_BATCH]
+            self.delete(*batch)
+            self.purge(*batch)
+
+    def checkpoint(self) -> None:
+        """Empty the log, in case that another program's read kept the last write from doing so."""
+        with self._writing:
+            checkpoint(self._writer)
 
     def _remove_files(self, job_id: str) -> None:
         for job in self._jobs("id = ?", job_id):
@@ -217,8 +206,11 @@ class Store:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._writing, self._writer:
-            yield self._writer
+        """Commit, and empty the log, so that the one file holds every job and nothing holds a deleted one."""
+        with self._writing:
+            with self._writer:
+                yield self._writer
+            checkpoint(self._writer)
 
     def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
         with self._reading:
@@ -230,23 +222,3 @@ class Store:
 
 def _job_of(row: sqlite3.Row) -> StoredJob:
     return StoredJob(**dict(row) | {name: json.loads(row[name]) for name in JSON_COLUMNS})
-
-
-def _connect(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, check_same_thread=False)
-    connection.row_factory = sqlite3.Row
-    connection.execute("PRAGMA synchronous = FULL")
-    connection.execute("PRAGMA foreign_keys = ON")
-    return connection
-
-
-def _create_or_check(connection: sqlite3.Connection, path: Path) -> None:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version > STORE_VERSION:
-        raise InputError(
-            f"{path} is a job store of format {version}, and this release reads format {STORE_VERSION}. "
-            "Upgrade fastvideo-cli."
-        )
-    if version == 0:
-        connection.executescript(SCHEMA)
-    connection.execute("PRAGMA journal_mode = WAL")

@@ -18,6 +18,7 @@ from fastvideo_cli.server.body import read_fields
 from fastvideo_cli.server.catalogue import TOTAL_FRAMES
 from fastvideo_cli.server.errors import ApiError
 from fastvideo_cli.server.fields import read_order
+from fastvideo_cli.server.idempotency import Submission
 from fastvideo_cli.server.live import LiveResponse
 from fastvideo_cli.server.runner import Runner, Running
 from fastvideo_cli.server.store import Order, QueueFull, StoredJob
@@ -39,22 +40,26 @@ router = APIRouter(prefix="/v1/videos")
 @router.post("")
 async def create(request: Request, runner: Server, idempotency_key: IdempotencyKey = None) -> Response:
     fields = await read_fields(request)
-    if earlier := runner.store.with_idempotency_key(idempotency_key):
+    submission = await run_in_threadpool(Submission.of, idempotency_key, fields)
+    if earlier := _earlier(runner, submission):
         return _reply(runner, earlier.id)
     catalogue = runner.catalogue
     names = catalogue.model_name, catalogue.model.checkpoint.source
     order = read_order(fields, names, catalogue.model.settings)
-    return _reply(runner, await run_in_threadpool(_enqueue, runner, order, idempotency_key))
+    return _reply(runner, await run_in_threadpool(_enqueue, runner, order, submission))
 
 
 @router.post("/{video_id}/again")
 def make_again(video_id: str, runner: Server, idempotency_key: IdempotencyKey = None) -> Response:
     """The same settings and images, with a new seed."""
+    submission = Submission.of(idempotency_key, [("again", video_id)])
+    if earlier := _earlier(runner, submission):
+        return _reply(runner, earlier.id)
     job = _stored(runner, video_id)
     if job.model != runner.catalogue.model_name:
         raise ApiError(400, "model_not_found", f"This video is from {job.model}, which the server does not have now.")
     order = runner.store.order_of(job)
-    return _reply(runner, _enqueue(runner, replace(order, settings=order.settings | {"seed": -1}), idempotency_key))
+    return _reply(runner, _enqueue(runner, replace(order, settings=order.settings | {"seed": -1}), submission))
 
 
 @router.get("")
@@ -134,15 +139,23 @@ def _live(runner: Runner, job: StoredJob, running: Running) -> Response:
     )
 
 
-def _enqueue(runner: Runner, order: Order, idempotency_key: str | None) -> str:
+def _earlier(runner: Runner, submission: Submission) -> StoredJob | None:
+    """Return the job that an earlier try of this request made."""
+    if job := runner.store.with_idempotency_key(submission.key):
+        submission.check_made(job)
+    return job
+
+
+def _enqueue(runner: Runner, order: Order, submission: Submission) -> str:
     catalogue = runner.catalogue
     limit = catalogue.options.max_queue
     order, notices = catalogue.accept(order)
     try:
-        job = runner.store.add(catalogue.model_name, order, notices, idempotency_key, limit)
+        job = runner.store.add(catalogue.model_name, order, notices, submission.key, submission.digest, limit)
     except QueueFull:
         message = f"The queue holds its limit of {limit} jobs. Try again later."
         raise ApiError(429, "queue_full", message, headers={"Retry-After": "1"}) from None
+    submission.check_made(job)  # another request may have taken the key meanwhile
     runner.wake()
     return job.id
 

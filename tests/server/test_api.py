@@ -115,8 +115,29 @@ def test_a_repeated_idempotency_key_gives_the_first_job_even_when_the_queue_is_f
         for _ in range(4):
             server.create()
         assert server.create(429)["error"]["code"] == "queue_full"
-        assert server.create(headers=key, prompt="another")["id"] == first
+        assert server.create(headers=key)["id"] == first
         assert len(server.openai.videos.list().data) == 5
+
+
+def test_an_idempotency_key_is_refused_with_another_request(server):
+    key = {"Idempotency-Key": "one"}
+    first = server.create(headers=key, seed=1, timesteps=[900, 500])
+    retry = {"timesteps": [900, 500], "seed": 1, "prompt": first["prompt"]}
+    assert server.http.post("/v1/videos", json=retry, headers=key).json()["id"] == first["id"]
+    for change in ({"prompt": "another"}, {"seed": 2}, {"timesteps": [500, 900]}, {"files": {"video": b"x"}}):
+        assert server.create(422, headers=key, **retry | change)["error"]["code"] == "idempotency_key_reused"
+
+    again = f"/v1/videos/{first['id']}/again"
+    assert server.http.post(again, headers=key).status_code == 422
+    second = server.http.post(again, headers={"Idempotency-Key": "two"}).json()
+    server.openai.videos.delete(first["id"])
+    assert server.http.post(again, headers={"Idempotency-Key": "two"}).json()["id"] == second["id"]
+
+    def race(seed):
+        return server.http.post("/v1/videos", json=retry | {"seed": seed}, headers=key).status_code
+
+    with ThreadPoolExecutor(4) as clients:
+        assert sorted(clients.map(race, range(4))) == [200, 422, 422, 422]
 
 
 def test_a_lora_is_named_and_another_seed_keeps_it(server, folder, commands_video):

@@ -184,7 +184,8 @@ def test_what_format_1_stored_still_opens():
         assert failed["error"]["code"] == "rank_died" and failed["lora"] == ["ink"]
         order = server.runner.store.order_of(server.runner.store.get(failed["id"]))
         assert order.uploads["image_path"][0].startswith(b"\x89PNG") and order.loras == {"ink": 0.5}
-        assert server.create(headers={"Idempotency-Key": "third"})["id"] == queued["id"]
+        assert server.create(headers={"Idempotency-Key": "third"}, prompt=queued["prompt"])["id"] == queued["id"]
+        server.create(422, headers={"Idempotency-Key": "third"})
         assert record(server.path(server.ended(queued)))["settings"]["window"] == [1, 1, 1]
 
 
@@ -196,8 +197,8 @@ def test_a_newer_or_damaged_or_busy_store_is_left_alone(fastvideo, settings):
     with closing(Store(path.parent.absolute())):
         assert "Another server" in refusal()
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
-    for message in ("format 2, and this release reads format 1", "not a database"):
+        database.execute("PRAGMA user_version = 3")
+    for message in ("format 3, and this release reads format 2", "not a database"):
         before = path.read_bytes()
         assert message in refusal() and path.read_bytes() == before
         path.write_bytes(b"text" * 100)
