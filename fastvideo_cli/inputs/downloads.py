@@ -1,14 +1,16 @@
 """An image's bytes, from a path or an https URL."""
 
+import string
 from collections.abc import Callable
 from http.client import HTTPException, HTTPMessage
 from pathlib import Path
 from typing import IO
-from urllib import request
+from urllib import parse, request
 
 from huggingface_hub import is_offline_mode
 
 from fastvideo_cli.messages import InputError
+from fastvideo_cli.settings.addresses import without_credentials
 from fastvideo_cli.settings.documents import MIB, read_up_to
 
 MAX_IMAGE_BYTES = 256 * MIB
@@ -34,21 +36,25 @@ def _open(source: str) -> IO[bytes]:
         return Path(source).open("rb")
     if is_offline_mode():
         raise OSError("HF_HUB_OFFLINE is set, so nothing is fetched")
+    if "@" in parse.urlsplit(source).netloc:
+        raise OSError("a user and a password in a URL are not sent")
+    url = parse.quote(source, safe=string.punctuation)  # only spaces and non-ASCII letters; escapes stay as given
     opener = request.build_opener(HttpsOnly)
-    return opener.open(request.Request(source, headers={"User-Agent": "fastvideo-cli"}), timeout=30)
+    return opener.open(request.Request(url, headers={"User-Agent": "fastvideo-cli"}), timeout=30)
 
 
 def fetch(source: str) -> bytes:
+    shown = without_credentials(source)
     if "://" in source and not is_url(source):
-        raise InputError(f"{source}: an image's URL must begin with https://.")
+        raise InputError(f"{shown}: an image's URL must begin with https://.")
     try:
         with _open(source) as file:
             data = read_up_to(file, MAX_IMAGE_BYTES)
     except (OSError, ValueError, HTTPException) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read the image {source}: {reason}.") from None
+        raise InputError(f"Cannot read the image {shown}: {reason}.") from None
     if len(data) > MAX_IMAGE_BYTES:
-        raise InputError(f"The image {source} is larger than the limit of {MAX_IMAGE_BYTES // MIB} MiB.")
+        raise InputError(f"The image {shown} is larger than the limit of {MAX_IMAGE_BYTES // MIB} MiB.")
     return data
 
 

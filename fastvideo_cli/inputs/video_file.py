@@ -18,6 +18,7 @@ from fastvideo_cli.inputs.clips import Survey
 from fastvideo_cli.inputs.picture import Picture, as_shown, origin, shown_size
 from fastvideo_cli.inputs.soundtrack import read_sound, sound_stream
 from fastvideo_cli.messages import InputError, times
+from fastvideo_cli.settings.addresses import without_credentials
 from fastvideo_cli.weights.fingerprints import digest, fingerprint_files
 
 MAX_SIDE = 8192
@@ -76,7 +77,8 @@ class VideoFile:
         if self.data is not None:
             return io.BytesIO(self.data)
         if "://" in self.source:
-            raise InputError(f"{self.source}: a video must be a file on this machine. Download it first.")
+            shown = without_credentials(self.source)
+            raise InputError(f"{shown}: a video must be a file on this machine. Download it first.")
         if not Path(self.source).is_file():
             raise InputError(f"Cannot read the video {self.source}: there is no such file.")
         return Path(self.source).open("rb")

@@ -15,6 +15,7 @@ from fastvideo_cli.inputs.in_memory import Files, bytes_of
 from fastvideo_cli.inputs.video_file import VideoFile
 from fastvideo_cli.messages import InputError, flag, times, warn
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.settings.addresses import without_credentials
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import digest
@@ -84,12 +85,12 @@ class InputFiles:
 
     def _open(self, setting: str, source: str, start: float, fps: int) -> None:
         name = setting.removesuffix("_path")
-        self._sources[name] = source
+        self._sources[name] = without_credentials(source)
         data = bytes_of(source, setting, self._in_memory)
         clip = FrameFolder(source, start) if data is None and Path(source).is_dir() else VideoFile(source, start, data)
         if name in ("image", "last_image") or (name == "mask" and _is_still(clip)):
             if (file := self._fetch(source, setting)) is not None:
-                self._stills[name] = images.open_image(file, source)
+                self._stills[name] = images.open_image(file, self._sources[name])
                 self._sizes[name] = self._stills[name].size
                 self.fingerprints[name] = digest(file)
             return
@@ -108,7 +109,8 @@ class InputFiles:
         for source in sources:
             if (file := self._fetch(source, "reference_image_path")) is not None:
                 digests.append(digest(file))
-                yield _as_reference(images.open_image(file, source), source)
+                shown = without_credentials(source)
+                yield _as_reference(images.open_image(file, shown), shown)
         if sources and len(digests) == len(sources):
             self.fingerprints["reference_image"] = digest("".join(digests).encode())
 

@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from fastvideo_cli.settings.values import (
+    WITH_CREDENTIALS,
     Choice,
     ComponentDtype,
     Count,
     FilePath,
+    ImageSource,
+    ImageSources,
     Integer,
     ModelSource,
     Number,
@@ -52,10 +55,10 @@ class Input(SettingsGroup):
     prompt: Text | None = setting(None, "TEXT", "What the video shows.")
     negative_prompt: Text | None = setting(None, "TEXT", "What guidance steers away from.")
     max_sequence_length: Count = setting(..., "N", "Tokens of the prompt that the model reads.", le=8192)
-    image_path: PathOrName | None = setting(
+    image_path: ImageSource | None = setting(
         None, "FILE_OR_URL", "The first frame: JPEG, PNG or WebP, from a path or https."
     )
-    last_image_path: PathOrName | None = setting(None, "FILE_OR_URL", "The last frame, where the model uses one.")
+    last_image_path: ImageSource | None = setting(None, "FILE_OR_URL", "The last frame, where the model uses one.")
 
 
 class Footage(SettingsGroup):
@@ -65,8 +68,8 @@ class Footage(SettingsGroup):
     strength: Number | None = setting(None, "X", "How much of it is made anew, up to 1. Default: 0.8.", gt=0, le=1)
     video_start: Number | None = setting(None, "SECONDS", "Where input videos are read from. Default: 0.", ge=0)
     control_video_path: PathOrName | None = setting(None, "FILE", "Depth, pose, or a video to fill in (Wan VACE).")
-    mask_path: PathOrName | None = setting(None, "FILE", "An image or a video, white where that is made anew.")
-    reference_image_path: PathsOrNames | None = setting(
+    mask_path: ImageSource | None = setting(None, "FILE", "An image or a video, white where that is made anew.")
+    reference_image_path: ImageSources | None = setting(
         None, "FILE_OR_URL", "A person or thing to show (Wan VACE). Repeatable.", REPEATS
     )
     control_scale: Number | None = setting(None, "X", "The weight of those three. Default: 1.", ge=0)
@@ -287,7 +290,8 @@ class Settings(Batch, Output, Machine, Acceleration, Causal, Sampling, Weights, 
     def identity(self) -> dict[str, Any]:
         """The settings that decide what the video is. Those at their defaults are left out, so that a
         setting added in a later release does not make an older video look different."""
-        return self.model_dump(mode="json", exclude=incidental(self.kv_exchange), exclude_defaults=True)
+        excluded = incidental(self.kv_exchange)
+        return self.model_dump(mode="json", exclude=excluded, exclude_defaults=True, context=WITH_CREDENTIALS)
 
 
 class Shorthands(SettingsGroup):

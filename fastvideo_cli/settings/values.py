@@ -11,11 +11,13 @@ from pathlib import Path
 from string import Formatter
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, SerializationInfo
 
+from fastvideo_cli.settings.addresses import is_address, without_credentials
 from fastvideo_cli.settings.documents import Pairs
 
 STANDARD_STREAM = "-"  # in place of a path: standard input or output
+WITH_CREDENTIALS = "with credentials"  # the context of a dump that keeps URLs whole
 FormatName = Literal["mp4", "webm", "mov", "gif", "webp"]
 
 
@@ -44,9 +46,16 @@ def _text(value: object) -> object:
     return value
 
 
+def _not_an_address(path: str) -> str:
+    if is_address(path):
+        raise ValueError("needs a path on this machine, not an address")
+    return path
+
+
 def _absolute(value: str | os.PathLike) -> str:
     path = os.fspath(value)
     _text(path)
+    _not_an_address(path)
     if not path.strip() or "\0" in path:
         raise ValueError("needs a path")
     # A trailing separator is kept: it is how a folder that does not exist yet is told from a file.
@@ -73,9 +82,15 @@ def _path_or_name(value: object) -> object:
     """A path if it looks like one or exists; otherwise a Hub id or a URL."""
     if not isinstance(value, str | os.PathLike):
         return value
+    if isinstance(value, str) and is_address(value):
+        return value.strip()
     if isinstance(value, str) and not value.startswith(("/", ".", "~")) and not os.path.exists(value):
         return value.strip()
     return str(Path(_absolute(value)))
+
+
+def _dumped_source(source: str, info: SerializationInfo) -> str:
+    return source if info.context == WITH_CREDENTIALS else without_credentials(source)
 
 
 def _model_source(value: object) -> object:
@@ -166,7 +181,7 @@ def _template(value: str) -> str:
             continue
         if conversion or not _is_template_field(name, format_spec or ""):
             raise ValueError("may hold only {prompt}, {seed} and {index}, the numbers perhaps padded like {index:03}")
-    if not value.strip() or os.path.isabs(value):
+    if not value.strip() or os.path.isabs(value) or is_address(value):
         raise ValueError("needs a name within --output-path, like {prompt}-{index}.mp4")
     return value
 
@@ -201,11 +216,13 @@ Number = Annotated[float, BeforeValidator(_not_a_bool), AfterValidator(_finite)]
 Text = Annotated[str, Field(max_length=100_000), BeforeValidator(_text)]
 FilePath = Annotated[str, BeforeValidator(_path)]
 PathOrName = Annotated[str, Field(min_length=1), BeforeValidator(_path_or_name)]
+ImageSource = Annotated[PathOrName, PlainSerializer(_dumped_source, when_used="json")]
 ModelSource = Annotated[str, Field(min_length=1), BeforeValidator(_model_source)]
 Triple = Annotated[tuple[int, int, int], BeforeValidator(_triple)]
 Steps = Annotated[int | str, BeforeValidator(_steps)]
 Window = Annotated[tuple[int, int, int] | Literal["auto"], BeforeValidator(_window)]
 PathsOrNames = Annotated[tuple[PathOrName, ...], BeforeValidator(_one_or_more)]
+ImageSources = Annotated[tuple[ImageSource, ...], BeforeValidator(_one_or_more)]
 Numbers = Annotated[tuple[Number, ...], BeforeValidator(_one_or_more)]
 Timesteps = Annotated[tuple[Number, ...], BeforeValidator(_split_numbers), AfterValidator(_timesteps)]
 PromptChanges = Annotated[tuple[Text, ...], BeforeValidator(_prompt_changes), AfterValidator(_by_frame)]
