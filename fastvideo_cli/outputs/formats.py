@@ -31,6 +31,7 @@ class Format(NamedTuple):
     quality: Callable[[int], Options] | None = None  # from --crf
     sound_codec: str | None = None
     max_fps: int | None = None
+    container_options_with_sound: Options = NO_OPTIONS  # these go over the others
 
 
 def _constant_rate_factor(crf: int) -> Options:

@@ -14,7 +14,11 @@ from fastvideo_cli.settings.schema import Settings
 # `frag_every_frame` would do the same, but puts the picture a frame behind any sound.
 FRAGMENTS = {"movflags": "empty_moov+default_base_moof+skip_trailer", "frag_duration": "1", "flush_packets": "1"}
 NO_LOOKAHEAD = {"tune": "zerolatency"}  # by default, x264 holds 40 frames back
-FRAGMENTED = FORMATS["mp4"]._replace(codec_options=X264 | NO_LOOKAHEAD, container_options=FRAGMENTS)
+# AAC begins with 1024 samples that are not to be played. Only a header that waits for the first packets can say so.
+LATE_HEADER = {"movflags": "delay_moov+default_base_moof+skip_trailer"}
+FRAGMENTED = FORMATS["mp4"]._replace(
+    codec_options=X264 | NO_LOOKAHEAD, container_options=FRAGMENTS, container_options_with_sound=LATE_HEADER
+)
 
 
 def is_fragmented(settings: Settings) -> bool:

@@ -75,6 +75,7 @@ class VideoWriter:
         stream = self._container.add_stream(codec, rate=OPUS_RATE if codec == "libopus" else rate, layout="stereo")
         assert isinstance(stream, av.AudioStream)
         stream.bit_rate = SOUND_BIT_RATE
+        self._container.container_options.update(self._format.container_options_with_sound)
         return stream
 
     def _write_frame(self, stream: av.VideoStream, pixels: np.ndarray) -> None:

@@ -18,7 +18,7 @@ from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.video import read_frames
 from tests.support.oracle import BASE
 from tests.support.variants import SMALL, VARIANTS
-from tests.support.videos import RATE, numbered_frames, numbers, rising_tone, write_video
+from tests.support.videos import numbered_frames, numbers, read_sound, rising_tone, write_video
 
 DEMO = {"config": "demo", "height": 64, "width": 96, "num_frames": 9, "num_inference_steps": 2, "fps": 16}
 
@@ -105,11 +105,13 @@ def test_a_gif_is_not_made_faster_than_it_plays(fastvideo):
     assert "up to 50" in fastvideo("generate", **DEMO | {"fps": 60}, output_path="x.gif", status=2).stderr
 
 
-def test_a_streams_sound_delays_no_frame():
-    settings = SimpleNamespace(fps=16, crf=18)
-    with closing(fragment_writer("x.mp4", settings)) as writer:
-        writer.write(torch.from_numpy(numbered_frames(8).copy()), Sound(rising_tone(0.5).repeat(2, 0), RATE))
+@pytest.mark.parametrize("rate", [24_000, 48_000])
+def test_a_streams_sound_is_on_time(rate):
+    click = np.zeros((2, rate), np.float32)
+    click[:, rate // 2] = 0.9
+    with closing(fragment_writer("x.mp4", SimpleNamespace(fps=16, crf=18))) as writer:
+        writer.write(torch.zeros(16, 32, 32, 3, dtype=torch.uint8), Sound(click, rate))
         writer.finish()
+    assert read_sound("x.mp4")[0][0].argmax() == rate // 2
     with av.open("x.mp4") as container:
-        times = [frame.time for frame in container.decode(video=0)]
-    assert np.diff(times) == pytest.approx(1 / 16, abs=0.025)
+        assert [frame.time for frame in container.decode(video=0)] == [index / 16 for index in range(16)]
