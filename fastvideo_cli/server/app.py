@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -21,6 +21,7 @@ from fastvideo_cli.server import videos
 from fastvideo_cli.server.errors import ApiError, invalid
 from fastvideo_cli.server.guard import TOO_LARGE, Guard
 from fastvideo_cli.server.options import MAX_BODY_BYTES
+from fastvideo_cli.server.query import check_query
 from fastvideo_cli.server.runner import Runner
 from fastvideo_cli.server.videos import Server
 
@@ -106,12 +107,12 @@ async def metrics(runner: Server) -> Response:
     return Response(generate_latest(runner.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.get("/v1/models")
+@router.get("/v1/models", dependencies=[Depends(check_query)])
 async def list_models(runner: Server) -> Response:
     return JSONResponse({"object": "list", "data": [_model(runner)]})
 
 
-@router.get("/v1/models/{name:path}")
+@router.get("/v1/models/{name:path}", dependencies=[Depends(check_query)])
 async def retrieve_model(name: str, runner: Server) -> Response:
     if name != runner.catalogue.model_name:
         raise ApiError(404, "model_not_found", f"This server has only {runner.catalogue.model_name}.")

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from fastvideo_cli.inputs.images import FORMATS
+from fastvideo_cli.inputs.images import FORMATS, kind_of
 from fastvideo_cli.inputs.in_memory import stand_in
+from fastvideo_cli.inputs.video_file import VideoFile
 from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.jobs.loras import check_fits
 from fastvideo_cli.jobs.model import Model
@@ -47,6 +48,20 @@ class Catalogue:
             self._check_size(model.settings, model.settings.made_frames)
         except InputError as error:
             raise InputError(f"The server's own defaults are over its limits. {error}") from None
+
+    def place_input_reference(self, order: Order) -> Order:
+        """Return the order with a video in `input_reference` as its input video. `openai` uploads no other field."""
+        uploads = dict(order.uploads)
+        files = uploads.pop("image_path", None)
+        if not files or not self._is_video(files[0]):
+            return order
+        setting = self._video_setting
+        if setting is None:
+            name = self.model.family.name
+            raise InputError(f"input_reference is a video, but this {name} model takes no input video.")
+        if setting in uploads:
+            raise InputError(f"input_reference is a video, and so is {FIELD_OF_SETTING[setting]}. Give only one.")
+        return replace(order, uploads=uploads | {setting: files})
 
     def accept(self, order: Order) -> tuple[Order, list[str]]:
         """The order as it is stored, with its seed and size, and the notices about it. Raises `InputError`."""
@@ -86,6 +101,22 @@ class Catalogue:
         for setting, field in FIELD_OF_SETTING.items():
             text = text.replace(stand_in(setting), field)
         return re.sub(r"--[a-z0-9-]+", _as_field, text)
+
+    @property
+    def _video_setting(self) -> str | None:
+        if self.model.family.takes_control:
+            return "control_video_path"
+        return "video_path" if self.model.family.takes_video else None
+
+    def _is_video(self, data: bytes) -> bool:
+        """Return whether the file has several frames. An animated image counts only if the model can use them."""
+        if kind := kind_of(io.BytesIO(data)):
+            return kind == "animation" and self._video_setting is not None
+        try:
+            with self._preparing:
+                return not VideoFile("input_reference", 0, data).has_one_frame()
+        except InputError:
+            return False
 
     def _private_folders(self) -> list[str]:
         """The longest first."""

@@ -110,7 +110,8 @@ def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], d
 def _check_field(name: str, value: Value, repeated: bool) -> None:
     upload_field = name.partition("[")[0]
     if upload_field in UPLOAD_FIELDS and not isinstance(value, bytes):
-        raise invalid(f"{upload_field} must be an uploaded file. This server reads no paths or URLs.", upload_field)
+        message = f"{upload_field} must be an uploaded file or a data: URL. This server reads no paths or other URLs."
+        raise invalid(message, upload_field)
     if name not in FIELDS:
         likely = nearest(name, FIELDS)
         hint = f"The nearest is {' or '.join(likely)}." if likely else f"These are: {', '.join(FIELDS)}."

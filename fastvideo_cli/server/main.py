@@ -17,12 +17,13 @@ from fastvideo_cli.parallel.devices import check_device
 from fastvideo_cli.parallel.launcher import launched_ranks
 from fastvideo_cli.server.app import make_app
 from fastvideo_cli.server.catalogue import Catalogue
+from fastvideo_cli.server.connections import SHUTDOWN_SECONDS, Connection
 from fastvideo_cli.server.options import Options
 from fastvideo_cli.server.runner import Runner
 from fastvideo_cli.server.store import Store
 from fastvideo_cli.settings.overrides import Overrides
 
-SHUTDOWN_SECONDS = 1  # for the requests that are under way
+CANCEL_SECONDS = SHUTDOWN_SECONDS + 4  # for the requests that outlast their connections
 
 
 def run_server(overrides: Overrides, options: Options, say: Callable[[str], None]) -> None:
@@ -73,8 +74,9 @@ def make_server(runner: Runner) -> uvicorn.Server:
     def stop() -> None:
         server.should_exit = True
 
+    app = make_app(runner, on_failure=stop)
     config = uvicorn.Config(
-        make_app(runner, on_failure=stop), ws="none", log_level="warning", timeout_graceful_shutdown=SHUTDOWN_SECONDS
+        app, http=Connection, ws="none", log_level="warning", timeout_graceful_shutdown=CANCEL_SECONDS
     )
     server = uvicorn.Server(config)
     return server

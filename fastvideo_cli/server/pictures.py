@@ -4,17 +4,23 @@ import io
 from contextlib import closing
 from pathlib import Path
 
+import av
 import numpy as np
 from PIL import Image
 
 from fastvideo_cli.outputs.video import read_frames
+from fastvideo_cli.server.errors import ApiError
 
 THUMBNAIL_SIDE = 640
 
 
 def thumbnail(video: Path) -> bytes:
-    with closing(read_frames(video)) as frames:
-        image = Image.fromarray(next(frames))
+    try:
+        with closing(read_frames(video)) as frames:
+            image = Image.fromarray(next(frames))
+    except (av.FFmpegError, OSError, EOFError, ValueError, IndexError, StopIteration):  # the last two: no picture
+        message = "This video's file on the server's disk is damaged, so it has no thumbnail."
+        raise ApiError(422, "video_damaged", message) from None
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
     file = io.BytesIO()
     image.save(file, "WEBP")

@@ -103,11 +103,19 @@ class Store:
     def with_idempotency_key(self, key: str | None) -> StoredJob | None:
         return next(iter(self._jobs("idempotency_key = ?", key)), None)
 
-    def page(self, after: str | None, limit: int, ascending: bool) -> list[StoredJob]:
-        """Ids sort by time, so `after` may be that of a job which has since been deleted."""
+    def page(
+        self, after: str | None, limit: int, ascending: bool, status: str | None = None, started: Sequence[str] = ()
+    ) -> list[StoredJob]:
+        """Return jobs in the order of their ids, so that `after` may be a job which has since been deleted.
+
+        `status` is as a client sees it: a queued job whose id is in `started` is `in_progress`.
+        """
         comparison, direction = (">", "ASC") if ascending else ("<", "DESC")
         follows = f"(?1 IS NULL OR id {comparison} ?1)"
-        return self._jobs(f"status != 'deleted' AND {follows} ORDER BY id {direction} LIMIT ?2", after, limit)
+        has_started = f"status = 'queued' AND id IN ({', '.join('?' * len(started))})"
+        matches = f"(?3 IS NULL OR ?3 = CASE WHEN {has_started} THEN 'in_progress' ELSE status END)"
+        condition = f"status != 'deleted' AND {follows} AND {matches} ORDER BY id {direction} LIMIT ?2"
+        return self._jobs(condition, after, limit, status, *started)
 
     def queued(self, model: str, limit: int) -> list[StoredJob]:
         return self._jobs("status = 'queued' AND model = ? ORDER BY rowid LIMIT ?", model, limit)

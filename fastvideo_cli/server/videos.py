@@ -20,6 +20,7 @@ from fastvideo_cli.server.errors import ApiError
 from fastvideo_cli.server.fields import read_order
 from fastvideo_cli.server.idempotency import Submission
 from fastvideo_cli.server.live import LiveResponse
+from fastvideo_cli.server.query import check_query
 from fastvideo_cli.server.runner import Runner, Running
 from fastvideo_cli.server.store import Order, QueueFull, StoredJob
 
@@ -34,7 +35,7 @@ async def _runner_of(request: Request) -> Runner:
 
 Server = Annotated[Runner, Depends(_runner_of)]
 IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=255)]
-router = APIRouter(prefix="/v1/videos")
+router = APIRouter(prefix="/v1/videos", dependencies=[Depends(check_query)])
 
 
 @router.post("")
@@ -46,6 +47,7 @@ async def create(request: Request, runner: Server, idempotency_key: IdempotencyK
     catalogue = runner.catalogue
     names = catalogue.model_name, catalogue.model.checkpoint.source
     order = read_order(fields, names, catalogue.model.settings)
+    order = await run_in_threadpool(catalogue.place_input_reference, order)
     return _reply(runner, await run_in_threadpool(_enqueue, runner, order, submission))
 
 
@@ -68,9 +70,12 @@ async def list_videos(
     after: Annotated[str | None, Query(pattern="^video_[0-9a-f]{32}$")] = None,
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 20,
     order: Literal["asc", "desc"] = "desc",
+    status: Literal["queued", "in_progress", "completed", "failed"] | None = None,
 ) -> Response:
-    running = dict(runner.running)
-    jobs = runner.store.page(after, limit + 1, ascending=order == "asc")
+    # Copies, so that a job which starts just now is shown with the status that it was chosen by.
+    running = {job_id: replace(state) for job_id, state in dict(runner.running).items()}
+    started = [job_id for job_id, state in running.items() if state.started]
+    jobs = runner.store.page(after, limit + 1, order == "asc", status, started)
     data = [_video(runner, job, running.get(job.id)) for job in jobs[:limit]]
     first_id, last_id = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     page = {"object": "list", "data": data, "first_id": first_id, "last_id": last_id, "has_more": len(jobs) > limit}
@@ -90,11 +95,13 @@ def delete(video_id: str, runner: Server) -> Response:
 
 
 @router.get("/{video_id}/content")
-def download(video_id: str, runner: Server, variant: Literal["video", "thumbnail"] = "video") -> Response:
+def download(
+    request: Request, video_id: str, runner: Server, variant: Literal["video", "thumbnail"] = "video"
+) -> Response:
     running = runner.running.get(video_id)
     job = _stored(runner, video_id)
     if job.status == "queued" and variant == "video" and running and running.started and running.is_fragmented:
-        return _live(runner, job, running)
+        return _live(request, runner, job, running)
     if job.status != "completed":
         state = "has failed" if job.status == "failed" else "is not ready yet"
         raise ApiError(404, "video_not_ready", f"This video {state}.")
@@ -124,7 +131,7 @@ def _file(video: Path) -> Response:
     return FileResponse(video, media_type=media_type, filename=video.name, content_disposition_type="inline")
 
 
-def _live(runner: Runner, job: StoredJob, running: Running) -> Response:
+def _live(request: Request, runner: Runner, job: StoredJob, running: Running) -> Response:
     video, starts = runner.store.video_path(job), running.starts
     try:
         file = fragments_path(video).open("rb")
@@ -133,6 +140,7 @@ def _live(runner: Runner, job: StoredJob, running: Running) -> Response:
             return _file(video)
         raise ApiError(404, "video_not_ready", "This video is not ready yet.") from None
     return LiveResponse(
+        request,
         file,
         is_growing=lambda: running.starts == starts and runner.running.get(job.id) is running,
         is_whole=lambda: running.starts == starts and video.exists(),

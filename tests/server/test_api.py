@@ -1,5 +1,6 @@
 """The Videos API, through the `openai` package and as other clients may get it wrong."""
 
+import base64
 import io
 import json
 import os
@@ -81,8 +82,77 @@ def test_lists_come_in_pages_and_seeds_are_drawn_and_kept(server):
     assert [video.id for video in server.openai.videos.list(limit=2)] == ids[::-1]
     assert len({video["seed"] for video in made}) == 5
     assert [record(server.path(server.ended(video)))["settings"]["seed"] for video in made] == [v["seed"] for v in made]
-    for query in ("limit=0", "limit=101", "order=up", "after=../x"):
+    for query in (
+        "limit=0",
+        "limit=101",
+        "order=up",
+        "after=../x",
+        "status=deleted",
+        "staus=queued",
+        "limit=1&limit=2",
+    ):
         assert server.http.get(f"/v1/videos?{query}").json()["error"]["param"] == query.partition("=")[0]
+
+
+def test_a_list_is_filtered_by_status_and_no_query_parameter_is_ignored(server):
+    def listed(status):
+        return [video.id for video in server.openai.videos.list(limit=1, order="asc", extra_query={"status": status})]
+
+    done = server.ended(server.create())["id"]
+    with server.held_at(0) as reached:
+        running, *queued = (server.create()["id"] for _ in range(3))
+        assert reached.wait(WAIT)
+        expected = {"completed": [done], "in_progress": [running], "queued": queued, "failed": []}
+        assert {status: listed(status) for status in expected} == expected
+    for route in ("POST videos", f"DELETE videos/{done}", f"GET videos/{done}/content", "GET models"):
+        method, path = route.split()
+        assert server.http.request(method, f"/v1/{path}?seed=1").json()["error"]["code"] == "unknown_parameter"
+
+
+@pytest.mark.parametrize("output_format", ["mp4", "webm", "gif", "webp"])
+def test_a_damaged_videos_thumbnail_is_a_clear_error(server, output_format):
+    video = server.ended(server.create(output_format=output_format))
+    whole = server.path(video).read_bytes()
+    for damaged in (b"", b"text" * 100, whole[:40], whole[:40].ljust(len(whole), b"\0")):
+        server.path(video).write_bytes(damaged)
+        reply = server.http.get(f"/v1/videos/{video['id']}/content?variant=thumbnail")
+        assert (reply.status_code, reply.json()["error"]["code"]) == (422, "video_damaged")
+
+
+def data_url(data):
+    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+
+
+def test_a_video_in_input_reference_is_the_input_video(server, commands_video):
+    path = Path(write_video("input.mkv", random_frames(9)))
+    extra = {"seed": 3, "strength": 0.7}
+    expected = commands_video(video_path=str(path), **extra).read_bytes()
+    video = server.openai.videos.create(prompt=PROMPT, input_reference=path, extra_body=extra).to_dict()
+    as_json = server.http.post("/v1/videos", json={"prompt": PROMPT, "video": data_url(path.read_bytes())} | extra)
+    assert [server.path(server.ended(made)).read_bytes() for made in (video, as_json.json())] == [expected] * 2
+    first, *others = as_images(random_frames(9))
+    first.save("input.webp", save_all=True, append_images=others)
+    animated = server.create(files={"input_reference": Path("input.webp").read_bytes()})
+    assert record(server.path(server.ended(animated)))["settings"]["video_path"] == "<video>"
+    both = dict.fromkeys(["input_reference", "video"], path.read_bytes())
+    assert "Give only one" in server.create(400, files=both)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"input_reference": {"image_url": "https://127.0.0.1/x.png"}}, "reads no paths or other URLs"),
+        ({"input_reference": {"image_url": "file:///mine.png"}}, "reads no paths or other URLs"),
+        ({"input_reference": {"file_id": "data:;base64,eA=="}}, "must be an uploaded file"),
+        ({"input_reference": {}}, "must be an uploaded file"),
+        ({"input_reference": "data:image/png,x"}, "in base64"),
+        ({"input_reference": "data:image/png;base64,é!"}, "not valid base64"),
+        ({"reference_image": [data_url(b"x")] * 13}, "12 uploads at most"),
+        ({"timesteps": [[]] * 400_000}, "1 MiB at most"),
+    ],
+)
+def test_json_may_hold_no_other_address(server, fields, message):
+    assert message in server.http.post("/v1/videos", json={"prompt": PROMPT} | fields).json()["error"]["message"]
 
 
 def test_progress_previews_and_cancelling(server):
@@ -170,7 +240,7 @@ def test_json_and_typed_text_are_read_like_a_form(server):
             for name in ("image_path", "output_path", "lora_path", "mask_strategy_file_path", "save_latents", "config")
         ],
         ({"input_reference": "mine.png"}, "must be an uploaded file"),
-        ({"input_reference[image_url]": "https://127.0.0.1/x.png"}, "reads no paths or URLs"),
+        ({"input_reference[image_url]": "https://127.0.0.1/x.png"}, "reads no paths or other URLs"),
         ({"lora": "ink.safetensors"}, "this server has these: ink"),
         ({"lora_scale": 2}, "one lora_scale for each lora"),
         ({"prompt": " "}, "no prompt"),
@@ -252,11 +322,25 @@ def test_images_are_uploaded_and_a_key_guards_everything_but_health_and_the_page
         assert server.path(again).read_bytes() == commands_video(**with_images, seed=again["seed"]).read_bytes()
         assert server.openai.videos.retrieve(video.id).status == "completed"
 
+        large = Path("image.png").read_bytes() + bytes(2 << 20)
+        url = data_url(large)
+        wrapped = "data:image/png;base64," + base64.encodebytes(large).decode().rstrip("=\n")
+        ids = [server.create(files={"input_reference[image_url]": (None, url)})["id"]]
+        for reference in ({"image_url": url, "file_id": None}, {"image_url": {"url": url}}, wrapped):
+            ids.append(
+                server.http.post("/v1/videos", json={"prompt": PROMPT, "input_reference": reference}).json()["id"]
+            )
+        store = server.runner.store
+        assert all(store.order_of(store.get(job_id)).uploads == {"image_path": [large]} for job_id in ids)
+        assert server.ended({"id": ids[0]})["status"] == "completed"
+
+        clip = Path(write_video("input.mkv", random_frames(9))).read_bytes()
         huge = io.BytesIO()
         Image.new("1", (9000, 9000)).save(huge, "PNG")
         for upload, message in [
             (None, "Give it with input_reference"),
             ({"input_reference": b"text"}, "input_reference is not a JPEG"),
+            ({"input_reference": clip}, "takes no input video"),
             ({"input_reference": huge.getvalue()}, "9000 × 9000 pixels"),
         ]:
             assert message in server.create(400, files=upload)["error"]["message"]
@@ -278,6 +362,10 @@ def test_videos_masks_and_references_are_uploads_and_the_format_is_a_field(model
         assert video["seconds"] == "1" and server.http.delete(f"/v1/videos/{video['id']}").status_code == 200
         assert not list(server.path(video).parent.glob("video_*"))
 
+        guided = server.create(files={"input_reference": Path("control.mkv").read_bytes()})
+        assert list(server.runner.store.order_of(server.runner.store.get(guided["id"])).uploads) == [
+            "control_video_path"
+        ]
         assert "uploaded file" in server.create(400, extend="control.mkv")["error"]["message"]
         assert "extend is not an mp4" in server.create(400, files={"extend": b"#EXTM3U"})["error"]["message"]
         assert "the limit is 4,097" in server.create(400, segments=1000)["error"]["message"]

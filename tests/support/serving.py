@@ -10,6 +10,7 @@ from http.client import HTTPResponse
 import httpx2
 import openai
 import pytest
+import uvicorn
 
 from fastvideo_cli.engine.events import Step
 from fastvideo_cli.pool import launch
@@ -37,6 +38,7 @@ class Served:
     runner: Runner
     http: httpx2.Client
     openai: openai.OpenAI
+    uvicorn: uvicorn.Server
 
     def create(self, expect=200, headers=None, files=None, **fields):
         reply = self.http.post("/v1/videos", data={"prompt": "a red fox runs"} | fields, files=files, headers=headers)
@@ -109,7 +111,7 @@ def serving(settings, config=(), **options):
                 httpx2.Client(base_url=url, headers=headers, timeout=WAIT, trust_env=False) as http,
                 openai.OpenAI(base_url=f"{url}/v1", api_key=options.api_key or "none") as client,
             ):
-                yield Served(url, runner, http, client)
+                yield Served(url, runner, http, client, server)
         finally:
             server.should_exit = True
             thread.join()
