@@ -16,9 +16,10 @@ from fastvideo_cli.models.checkpoint import Checkpoint, read_json
 from fastvideo_cli.models.component import Component
 from fastvideo_cli.weights.build import dtype_of, empty_model, move_buffers, set_tensor
 from fastvideo_cli.weights.casting import CastOnDevice, upload
-from fastvideo_cli.weights.files import MappedFiles, component_class, map_tensors, stored_in, weight_files
-from fastvideo_cli.weights.packed import QuantizedWeight
-from fastvideo_cli.weights.single_file import read_tensors
+from fastvideo_cli.weights.files import MappedFiles, component_class, stored_in, weight_files
+from fastvideo_cli.weights.fp8 import ScaledTensors, check_quantization, scale_names
+from fastvideo_cli.weights.single_file import check_file, read_tensors
+from fastvideo_cli.weights.tokenizers import correct_unknown_token
 from fastvideo_cli.weights.unused import announce_unused
 
 if TYPE_CHECKING:
@@ -73,6 +74,10 @@ def _class_of(component: Component) -> Any:
 def _from_folder(component: Component, folder: Path, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """Both libraries would cast on the host. That is left to diffusers only for what is stored in 16 bits."""
     stored = MappedFiles(weight_files(folder, component.library))
+    if not is_quantized_by_library(folder):
+        check_quantization(folder, stored, stored.metadata)
+        if scale_names(stored):
+            return _from_scaled_folder(component, folder, ScaledTensors(stored).unpacked(dtype), dtype, device)
     stored_dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
     variant = stored_in(folder, component.library).variant
     if device.type != "cpu" and stored_dtypes != {dtype}:
@@ -83,6 +88,23 @@ def _from_folder(component: Component, folder: Path, dtype: torch.dtype, device:
             mapped = _from_pretrained(component, folder, folder, variant=variant, dtype=torch.float32)
             return _uploaded(mapped, device, partial(dtype_of, model=mapped, dtype=dtype))
     return _from_pretrained(component, folder, folder, variant=variant, dtype=dtype, device_map={"": device})
+
+
+def is_quantized_by_library(folder: Path) -> bool:
+    """Return whether an encoder's or a VAE's config names a quantisation, which its library then loads."""
+    config = folder / "config.json"
+    return config.is_file() and bool(read_json(config).get("quantization_config"))
+
+
+def _from_scaled_folder(
+    component: Component, folder: Path, tensors: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+) -> nn.Module:
+    if component.library == "transformers":
+        config = _class_of(component).config_class.from_pretrained(folder)
+        return _encoder_from(component, folder, tensors, config, dtype, device)
+    own_config = read_json(folder / "config.json") | {"_class_name": component.class_name}
+    model = _filled(empty_model(own_config, component.library), folder, tensors, own_config)
+    return _uploaded(model, device, partial(dtype_of, model=model, dtype=dtype))
 
 
 def _from_pretrained(component: Component, folder: Path | None, source: Path, **options: Any) -> nn.Module:
@@ -99,13 +121,15 @@ def _from_pretrained(component: Component, folder: Path | None, source: Path, **
 
 
 def _from_file(component: Component, path: Path, config: Config, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    check_file(path)
+    tensors = read_tensors(path).unpacked(dtype)
     if component.weight_file:
-        model = _class_of(component).from_tensors(map_tensors(path), config)
+        model = _class_of(component).from_tensors(tensors, config)
     elif component.library == "transformers":
         encoder_config = _class_of(component).config_class.from_dict(dict(config))
-        return _encoder_from(component, path, _unpacked(path, dtype), encoder_config, dtype, device)
+        return _encoder_from(component, path, tensors, encoder_config, dtype, device)
     else:
-        model = _vae_from(path, config, dtype)
+        model = _filled(empty_model(config), path, tensors, config)
     return nn.Module.to(_uploaded(model, device, lambda _name: dtype), dtype).eval()
 
 
@@ -132,23 +156,17 @@ def _uploaded(model: nn.Module, device: torch.device, dtype_by_name: Callable[[s
     return model
 
 
-def _unpacked(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
-    return {name: x.unpack(dtype) if isinstance(x, QuantizedWeight) else x for name, x in read_tensors(path).items()}
-
-
-def _vae_from(path: Path, config: Config, dtype: torch.dtype) -> ModelMixin:
-    """Under diffusers' names, or its authors'."""
+def _filled(model: ModelMixin, source: Path, tensors: dict[str, Tensor], config: Config) -> ModelMixin:
+    """Give an empty model its tensors, which have diffusers' names or its authors'."""
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-    vae = empty_model(config)
-    tensors = _unpacked(path, dtype)
-    names = vae.state_dict().keys()
-    convert = SINGLE_FILE_LOADABLE_CLASSES.get(type(vae).__name__, {}).get("checkpoint_mapping_fn")
+    names = model.state_dict().keys()
+    convert = SINGLE_FILE_LOADABLE_CLASSES.get(type(model).__name__, {}).get("checkpoint_mapping_fn")
     if convert and not names <= tensors.keys():
         tensors = convert(checkpoint=tensors, config=dict(config))
-    vae.load_state_dict({name: tensors[name] for name in names}, assign=True)
-    announce_unused(path, tensors.keys() - names)
-    return vae
+    model.load_state_dict({name: tensors[name] for name in names}, assign=True)
+    announce_unused(source, tensors.keys() - names)
+    return model
 
 
 def load_small_component(library: str, name: str, folder: Path) -> object:
@@ -161,6 +179,8 @@ def load_small_component(library: str, name: str, folder: Path) -> object:
         cls = component_class(library, "PreTrainedTokenizerFast")
     options = {"trust_remote_code": False} if library == "transformers" else {}
     try:
-        return cls.from_pretrained(folder, **options)
+        loaded = cls.from_pretrained(folder, **options)
     except Exception as error:  # each tokenizer's library has errors of its own
         raise InputError(f"{folder} cannot be loaded as a {name}: {error}") from None
+    correct_unknown_token(loaded)
+    return loaded

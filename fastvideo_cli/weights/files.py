@@ -1,7 +1,6 @@
 """Weight files: fetch them, check them, and read them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import LIBRARIES, WEIGHTED, Checkpoint, components_of, hub_error
 from fastvideo_cli.models.stepvideo.layout import PORTS
 from fastvideo_cli.weights import pickled
+from fastvideo_cli.weights.fp8 import ScaledTensors, check_quantization
 from fastvideo_cli.weights.hub import fetch_model, shard_names
 from fastvideo_cli.weights.packed import QuantizedWeight
 from fastvideo_cli.weights.stored import Stored, find_weights
@@ -111,9 +111,11 @@ class MappedFiles(Mapping[str, Tensor]):
 
     def __init__(self, paths: list[Path]) -> None:
         self.file_of: dict[str, safe_open] = {}
+        self.metadata: dict[str, str] = {}
         for path in paths:
             file = safe_open(path, "pt")
             self.file_of.update(dict.fromkeys(file.keys(), file))
+            self.metadata.update(file.metadata() or {})
 
     def __getitem__(self, name: str) -> Tensor:
         return self.file_of[name].get_tensor(name)
@@ -126,4 +128,7 @@ class MappedFiles(Mapping[str, Tensor]):
 
 
 def folder_weights(folder: Path) -> Weights:
-    return Weights(str(folder), partial(MappedFiles, weight_files(folder)))
+    paths = weight_files(folder)
+    stored = MappedFiles(paths)
+    check_quantization(folder, stored, stored.metadata)
+    return Weights(str(folder), lambda: ScaledTensors(MappedFiles(paths)))

@@ -31,7 +31,7 @@ class QuantizedWeight:
         """Dequantize."""
         if self.gguf_type is not None:
             return _dequantize_gguf(self.data, self.gguf_type, dtype)
-        values = self.data.to(dtype)
+        values = self.data.to(dtype, copy=True)
         return values if self.scale is None else values.mul_(self.scale)
 
     def to(self, device: torch.device) -> "QuantizedWeight":

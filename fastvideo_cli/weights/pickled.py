@@ -13,7 +13,7 @@ from fastvideo_cli.messages import InputError
 
 SUFFIXES = (".pt", ".pth")
 # Where trainers put the transformer, the best first. A critic or an optimizer may be stored beside it.
-ENTRIES = ("generator_ema", "generator", "state_dict", "model")
+ENTRIES = ("generator_ema", "generator", "state_dict", "model", "module")
 TRAINING_WRAPPERS = re.compile(r"(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 
 

@@ -1,7 +1,7 @@
 """A whole transformer in one file: safetensors or torch's own (plain or scaled fp8), or GGUF."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,38 +13,50 @@ from torch import Tensor
 
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.weights.files import StateDict, Weights, map_tensors
+from fastvideo_cli.weights.fp8 import ScaledTensors, check_quantization
 from fastvideo_cli.weights.names import NameConverter
 from fastvideo_cli.weights.packed import QuantizedWeight
 
 if TYPE_CHECKING:
     from gguf import GGMLQuantizationType
 
-FP8_BOOKKEEPING = re.compile(r"\.(scale_weight|weight_scale|scale_input|input_scale|comfy_quant)$|\bscaled_fp8$")
 BLOCK = re.compile(r".*?blocks\.[0-9]+(?=\.)")
 
 
-def read_tensors(path: Path) -> StateDict:
-    """Of safetensors or torch's own format."""
+def scale_map_name(file: str) -> str:
+    """Return the name of the file in which HunyuanVideo keeps this one's scales, by layer."""
+    return f"{file.rpartition('.')[0]}_map.pt"
+
+
+def _scale_maps(path: Path) -> list[Path]:
+    beside = path.parent / scale_map_name(path.name)
+    return [beside] if path.is_file() and beside.is_file() else []
+
+
+def with_scale_maps(paths: Iterable[Path]) -> list[Path]:
+    """Return all the files that these weights are read from."""
+    return [file for path in paths for file in (path, *_scale_maps(path))]
+
+
+def read_tensors(path: Path) -> ScaledTensors:
+    """Map a file in safetensors' or torch's own format, with the scales in it or beside it."""
     tensors = dict(map_tensors(path))
-    state_dict: dict[str, Tensor | QuantizedWeight] = {}
-    for name, tensor in tensors.items():
-        is_weight = name.endswith(".weight")
-        module = name.removesuffix(".weight")
-        scale = tensors.get(f"{module}.scale_weight", tensors.get(f"{module}.weight_scale"))
-        if is_weight and not tensor.is_floating_point():
-            raise InputError(
-                f"In {path}, {name} is {tensor.dtype}. Of quantised files, only fp8 and GGUF ones are read."
-            )
-        if scale is not None and scale.numel() not in (1, len(tensor)):
-            raise InputError(f"In {path}, {name} has scales per block. Only a scale per tensor or per row is read.")
-        if is_weight and scale is not None:
-            broadcast_axes = [1] * (tensor.ndim - 1)
-            state_dict[name] = QuantizedWeight(tensor, scale.reshape(-1, *broadcast_axes))
-        elif is_weight and tensor.itemsize == 1:
-            state_dict[name] = QuantizedWeight(tensor)
-        elif not FP8_BOOKKEEPING.search(name):
-            state_dict[name] = tensor
-    return state_dict
+    for scale_map in _scale_maps(path):
+        for layer, scale in map_tensors(scale_map).items():
+            weight = tensors.get(f"{layer}.weight")
+            if weight is not None and weight.itemsize == 1:  # a dequantised copy may lie beside the map too
+                tensors.setdefault(f"{layer}.weight_scale", scale)
+    return ScaledTensors(tensors)
+
+
+def check_file(path: Path) -> None:
+    """Refuse a file whose quantisation `read_tensors` does not know."""
+    check_quantization(path, read_tensors(path).stored, metadata=getattr(map_tensors(path), "metadata", {}))
+
+
+def _tensor_reader(path: Path) -> Callable[[], StateDict]:
+    check_file(path)
+    return partial(read_tensors, path)
 
 
 class _GGUFEntry(NamedTuple):
@@ -141,6 +153,6 @@ def _check_no_extra_blocks(path: Path, state_dict: StateDict, converter: NameCon
 
 
 def file_weights(path: Path, converter: NameConverter) -> Weights:
-    read = _gguf_reader(path) if path.suffix.lower() == ".gguf" else partial(read_tensors, path)
+    read = _gguf_reader(path) if path.suffix.lower() == ".gguf" else _tensor_reader(path)
     _check_no_extra_blocks(path, read(), converter)
     return Weights(str(path), lambda: _with_diffusers_names(read(), converter))

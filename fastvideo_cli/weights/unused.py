@@ -1,16 +1,19 @@
 """Notices of tensors that nothing uses."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
-from fastvideo_cli.messages import notice
+from fastvideo_cli.messages import InputError, notice
+from fastvideo_cli.weights.fp8 import scale_names
 
 MAX_NAMES_SHOWN = 8
 NEVER_USED = "attn2.norm_added_q"  # left in Wan's image models by an earlier diffusers
 
 
-def announce_unused(source: str | Path, names: Iterable[str]) -> None:
+def announce_unused(source: str | Path, names: Collection[str]) -> None:
+    if scales := scale_names(names):
+        raise InputError(f"{source} is quantised in a way that its library did not load: {min(scales)} was left over.")
     if unused := sorted(name for name in names if NEVER_USED not in name):
         notice(f"Not used, of {source}: {len(unused)} tensor(s) that fit nothing: {_summarise(unused)}.")
 
