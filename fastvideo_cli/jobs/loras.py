@@ -1,5 +1,6 @@
 """One video's LoRAs: those that were merged at loading, and those that it adds."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +14,9 @@ from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import file_version
 from fastvideo_cli.weights.lora import read_lora
 from fastvideo_cli.weights.lora_alpha import fingerprint_loras
+from fastvideo_cli.weights.lora_experts import serves_second_too
 from fastvideo_cli.weights.lora_files import lora_in, with_configs
+from fastvideo_cli.weights.revised import lora_revisions
 from fastvideo_cli.weights.spec import expert_setting, locate, name_converter
 from fastvideo_cli.weights.unused import describe_unapplied
 
@@ -73,7 +76,39 @@ def video_loras(overrides: Overrides, loaded: Settings, family: Family, dry: boo
         if len(located) == len(sources):
             versions = tuple((path, file_version(path)) for path in with_configs(located))
             loras.fingerprints[expert_setting("lora", expert)] = _fingerprint(tuple(located), versions)
+    if loras.settings:
+        wanted = loaded.model_copy(update=loras.settings)
+        files = {expert: [lora.path for lora in _at_hand(wanted, expert, dry)] for expert in family.experts}
+        loras.fingerprints |= lora_revisions(files)
+        if "transformer_2" in family.experts:
+            loras.added += _added_second_halves(loaded, wanted, dry)
     return loras
+
+
+class _NamedLora(NamedTuple):
+    source: str
+    path: Path
+    scale: float
+
+
+def _at_hand(settings: Settings, expert: str, dry: bool) -> list[_NamedLora]:
+    """Return the LoRAs that are named for an expert. A dry run leaves out those on the Hub."""
+    setting = expert_setting("lora_path", expert)
+    sources = getattr(settings, setting) or ()
+    scales = getattr(settings, expert_setting("lora_scale", expert)) or (1.0,) * len(sources)
+    fetched = [(source, scale) for source, scale in zip(sources, scales) if not dry or Path(source).exists()]
+    return [_NamedLora(source, path, scale) for source, scale in fetched if (path := locate(source, setting, True))]
+
+
+def _added_second_halves(loaded: Settings, wanted: Settings, dry: bool) -> list[AddedLora]:
+    """Return what the second expert gets from the first's files that hold a LoRA for each, beyond what was merged."""
+    differences: dict[str, float] = defaultdict(float)
+    for settings, sign in ((wanted, 1), (loaded, -1)):
+        of_second = [lora.path for lora in _at_hand(settings, "transformer_2", dry)]
+        for lora in _at_hand(settings, "transformer", dry):
+            if serves_second_too(lora.path, of_second):
+                differences[lora.source] += sign * lora.scale
+    return [AddedLora("transformer_2", source, scale) for source, scale in differences.items() if scale]
 
 
 def _combine(
@@ -108,7 +143,7 @@ def check_fits(path: Path, family: Family, expert: str) -> None:
 
 @lru_cache(maxsize=64)
 def _unused_keys(path: Path, _version: object, family: Family, expert: str) -> list[str]:
-    return read_lora(path, 1.0, name_converter(family, expert), expert).unused_keys
+    return read_lora(path, 1.0, name_converter(family, expert), expert).unapplied_keys(family.experts)
 
 
 @lru_cache(maxsize=64)

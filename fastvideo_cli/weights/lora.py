@@ -16,13 +16,14 @@ from fastvideo_cli.weights.files import check_tensor_file
 from fastvideo_cli.weights.lora_alpha import Alphas, read_alphas
 from fastvideo_cli.weights.names import NameConverter, names_of_expert
 
-# What a tensor is to its module, by how its key ends. `weight` and `bias` are full deltas, not low-rank ones.
+# What a tensor is to its module, by how its key ends. The last three are full deltas, not low-rank ones.
 ROLES = {
     "down": r"lora(_A|_down|\.down)(\.[\w-]+)?\.weight",
     "up": r"lora(_B|_up|\.up)(\.[\w-]+)?\.weight",
     "alpha": r"(lora_)?alpha",
     "weight": r"diff",
     "bias": r"diff_b|lora_B\.bias",
+    "modulation": r"diff_m",
 }
 _ANY_ROLE = "|".join(f"(?P<{role}>{pattern})" for role, pattern in ROLES.items())
 KEY = re.compile(rf"(?P<module>.+?)\.({_ANY_ROLE})")
@@ -74,6 +75,11 @@ class LoraDelta:
 class Lora:
     deltas: dict[str, list[LoraDelta]]  # by the name of the model's tensor
     unused_keys: list[str]
+    other_experts_keys: list[str]
+
+    def unapplied_keys(self, experts: Collection[str]) -> list[str]:
+        """Return the keys that fit nothing in a model with these experts."""
+        return self.unused_keys if len(experts) > 1 else [*self.unused_keys, *self.other_experts_keys]
 
 
 class _FileDelta(NamedTuple):
@@ -93,7 +99,7 @@ def _refuse_other_kinds(path: Path, keys: Collection[str]) -> None:
             )
 
 
-def _group_by_module(keys: list[str]) -> dict[str, dict[str, str]]:
+def group_by_module(keys: list[str]) -> dict[str, dict[str, str]]:
     """For each module, its keys by role."""
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
@@ -117,16 +123,28 @@ def _module_deltas(
             scale = by_role["alpha"].item() / rank
         factor_keys = [keys[role] for role in ("up", "down", "alpha") if role in keys]
         yield _FileDelta(f"{module}.weight", LoraDelta(scale, up, down), factor_keys)
-    for role in ("weight", "bias"):
+    for role in ("weight", "bias", "modulation"):
         if role in keys:
             # peft scales the bias of `lora_B` along with the factors. A `diff` is added as it is.
             full_scale = scale if "lora_B" in keys[role] else 1.0
             yield _FileDelta(f"{module}.{role}", LoraDelta(full_scale, by_role[role]), [keys[role]])
+    if "weight" in keys:
+        # ComfyUI names a tensor that is no layer's weight as if it were a layer: `blocks.0.modulation.diff`.
+        tensor_name = re.sub(r"_modulation$", ".modulation", module)
+        yield _FileDelta(tensor_name, LoraDelta(1.0, by_role["weight"]), [keys["weight"]])
+
+
+def _with_unit_axes_of(shape: torch.Size, tensor: Tensor) -> Tensor:
+    """Wan's modulation is `[1, 6, width]`, and some files leave out its first axis."""
+    is_alike = tensor.squeeze().shape == tuple(size for size in shape if size != 1)
+    return tensor.reshape(shape) if is_alike else tensor
 
 
 def _fit_to_model(name: str, delta: LoraDelta, scale: float, converter: NameConverter) -> dict[str, LoraDelta]:
     """By the model's tensors: several for a fused layer, and none unless all of them have the right shape."""
     ups = converter.convert(name, delta.up)
+    if delta.down is None:
+        ups = {target: _with_unit_axes_of(converter.shapes[target], up) for target, up in ups.items()}
     deltas = {target: LoraDelta(scale * delta.scale, up, delta.down) for target, up in ups.items()}
     all_fit = all(deltas[target].fits(converter.shapes[target]) for target in deltas)
     return deltas if all_fit else {}
@@ -136,8 +154,9 @@ def read_lora(path: Path, scale: float, converter: NameConverter, expert: str) -
     check_tensor_file(path)
     tensors = load_file(path)
     _refuse_other_kinds(path, tensors)
-    alphas = read_alphas(path, expert, has_kohya_keys=any(".lora_down." in key for key in tensors))
-    modules = _group_by_module(names_of_expert(tensors, expert))
+    alphas = read_alphas(path, expert, tensors)
+    own_keys = names_of_expert(tensors, expert)
+    modules = group_by_module(own_keys)
 
     deltas: dict[str, list[LoraDelta]] = defaultdict(list)
     used_keys: set[str] = set()
@@ -151,7 +170,7 @@ def read_lora(path: Path, scale: float, converter: NameConverter, expert: str) -
             f"No key of the LoRA {path} fits this model, by name and shape. Its first is "
             f"{min(tensors, default='missing')}. It may be made for another model or size."
         )
-    return Lora(deltas, unused_keys=sorted(tensors.keys() - used_keys))
+    return Lora(deltas, sorted(set(own_keys) - used_keys), other_experts_keys=sorted(tensors.keys() - own_keys))
 
 
 def all_deltas(loras: Iterable[Lora]) -> dict[str, list[LoraDelta]]:

@@ -21,6 +21,8 @@ from fastvideo_cli.weights.names import WRAPPER_PREFIX, names_of_expert
 CONFIG_ENTRIES = ("lora_adapter_metadata", "lora_config")  # peft's config, from diffusers and from finetrainers
 ALPHA_ENTRIES = ("lora_alpha", "network_alpha", "alpha")
 KOHYA_ALPHA_ENTRY = "ss_network_alpha"
+RANK_ENTRIES = ("r", "lora_rank", "network_dim", "rank", "ss_network_dim")
+NUMBER = re.compile(r"[0-9.]+")
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,21 @@ class Alphas:
     default: float | None
     by_module: Mapping[re.Pattern[str], float]
     is_rank_stabilised: bool  # rsLoRA
+    # The file states one rank, and an alpha equal to it. Layers that were cut to a lower rank keep their strength.
+    is_full_strength: bool
 
     def scale(self, module: str, rank: int) -> float:
         spellings = module, WRAPPER_PREFIX.sub("", module)
         matching = (alpha for pattern, alpha in self.by_module.items() if any(map(pattern.fullmatch, spellings)))
-        alpha = next(matching, self.default)
+        alpha = next(matching, None if self.is_full_strength else self.default)
         if alpha is None:
             return 1.0
         return alpha / sqrt(rank) if self.is_rank_stabilised else alpha / rank
 
 
-def read_alphas(path: Path, expert: str, has_kohya_keys: bool) -> Alphas:
+def read_alphas(path: Path, expert: str, keys: Collection[str]) -> Alphas:
     """From the file's metadata, or else from the config beside it."""
+    has_kohya_keys = any(".lora_down." in key for key in keys)
     config_file = config_beside(path)
     beside = read_json(config_file) if config_file else {}
     try:
@@ -82,8 +87,9 @@ def _config_in_metadata(path: Path, expert: str, has_kohya_keys: bool) -> dict[s
     flat = _without_prefixes(metadata, expert)
     # Converting kohya's keys to another kind multiplies alpha into the factors, and may keep the metadata.
     entries = (*ALPHA_ENTRIES, KOHYA_ALPHA_ENTRY) if has_kohya_keys else ALPHA_ENTRIES
-    alphas = (flat[entry] for entry in entries if re.fullmatch(r"[0-9.]+", flat.get(entry, "")))
-    return {"lora_alpha": next(alphas, None), "use_rslora": flat.get("use_rslora", "").lower() == "true"}
+    alphas = (flat[entry] for entry in entries if NUMBER.fullmatch(flat.get(entry, "")))
+    ranks = {entry: flat[entry] for entry in (*RANK_ENTRIES, "rank_pattern") if flat.get(entry) not in (None, "{}")}
+    return {"lora_alpha": next(alphas, None), "use_rslora": flat.get("use_rslora", "").lower() == "true", **ranks}
 
 
 def _without_prefixes(config: Mapping[str, Any], expert: str) -> dict[str, Any]:
@@ -94,8 +100,17 @@ def _alphas_of(config: Mapping[str, Any]) -> Alphas:
     """As in peft, a key of `alpha_pattern` is a regular expression for the end of a module's name."""
     patterns = config.get("alpha_pattern") or {}
     by_module = {re.compile(rf"(.*\.)?({pattern})"): _number(alpha) for pattern, alpha in patterns.items()}
-    default = config.get("lora_alpha")
-    return Alphas(None if default is None else _number(default), by_module, bool(config.get("use_rslora")))
+    default = None if config.get("lora_alpha") is None else _number(config["lora_alpha"])
+    is_rank_stabilised = bool(config.get("use_rslora"))
+    is_full_strength = default is not None and default == _one_rank(config) and not is_rank_stabilised
+    return Alphas(default, by_module, is_rank_stabilised, is_full_strength)
+
+
+def _one_rank(config: Mapping[str, Any]) -> float | None:
+    """Return the rank that is stated for all layers. peft trains those of a `rank_pattern` at alpha over their own."""
+    if config.get("rank_pattern"):
+        return None
+    return next((_number(config[entry]) for entry in RANK_ENTRIES if NUMBER.fullmatch(str(config.get(entry)))), None)
 
 
 def _number(alpha: Any) -> float:

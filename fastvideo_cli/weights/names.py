@@ -8,8 +8,8 @@ from itertools import product
 from torch import Tensor, nn
 
 WRAPPER_PREFIX = re.compile(
-    r"^((base_model|model|module|_orig_mod|diffusion_model|pipe|transformer|transformer_2|dit)\."
-    r"|lora_unet_|lora_transformer_|lycoris_)+"
+    r"^((base_model|model|module|_orig_mod|diffusion_model|pipe|transformer|transformer_[12]|dit)\."
+    r"|transformer_[12]_|lora_unet_|lora_transformer_|lycoris_)+"
 )
 INNER_WRAPPER = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)(?=\.)")  # a block was compiled or checkpointed
 MAX_UNDERSCORES = 6  # each one doubles the spellings to try
@@ -39,14 +39,23 @@ RENAMES = {
 BORROWED_CONVERTERS = {"HunyuanVideo15Transformer3DModel": "HunyuanVideoTransformer3DModel"}  # their blocks are alike
 
 
+def _expert_of(name: str) -> str | None:
+    """Return the expert that a name's prefix stands for. Trainers call the first `transformer_1`, or the model."""
+    prefix = WRAPPER_PREFIX.match(name)
+    if not prefix:
+        return None
+    return "transformer_2" if "transformer_2" in prefix[0] else "transformer"
+
+
+def are_for_both_experts(names: Collection[str]) -> bool:
+    return {"transformer", "transformer_2"} <= set(map(_expert_of, names))
+
+
 def names_of_expert(names: Collection[str], expert: str) -> list[str]:
     """One file may hold a LoRA for each expert. If it holds only one, that serves either."""
-    has_first = any(name.startswith("transformer.") for name in names)
-    has_second = any(name.startswith("transformer_2.") for name in names)
-    if not (has_first and has_second):
+    if not are_for_both_experts(names):
         return list(names)
-    other_expert = "transformer_2." if expert == "transformer" else "transformer."
-    return [name for name in names if not name.startswith(other_expert)]
+    return [name for name in names if _expert_of(name) in (expert, None)]
 
 
 class NameConverter:

@@ -6,6 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
@@ -17,9 +19,10 @@ from fastvideo_cli.weights.files import folder_weights
 from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
 from fastvideo_cli.weights.hub import fetch_file
 from fastvideo_cli.weights.lora import Lora, all_deltas, read_lora
+from fastvideo_cli.weights.lora_experts import serves_second_too
 from fastvideo_cli.weights.lora_files import lora_in
 from fastvideo_cli.weights.names import NameConverter
-from fastvideo_cli.weights.single_file import file_weights
+from fastvideo_cli.weights.single_file import file_weights, read_tensors, scale_map_name
 from fastvideo_cli.weights.unused import announce_unused, describe_unapplied
 
 REPLACING_SETTINGS = {  # by the component whose weights each names
@@ -66,18 +69,37 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
         _check_suffix(source, source, setting)
         return Path(source)
     on_hub = HUB_FILE.fullmatch(source)
-    if not on_hub:
+    if not on_hub or _is_meant_as_local(source, on_hub):
+        found = "a folder" if Path(source).is_dir() else "no such file exists"
         raise InputError(
-            f"{flag(setting)} {source} is no file. Give a path, or a Hub file as owner/repo/name.safetensors."
+            f"{flag(setting)} {source} is no file ({found}). Give a path, or a Hub file as "
+            "owner/repo/name.safetensors or by its page's address."
         )
     _check_suffix(on_hub["file"], source, setting)
     if not fetch:
         notice(f"Not checked: {source}, which is on the Hub.")
         return None
     try:
-        return fetch_file(on_hub["repository"], on_hub["file"], on_hub["revision"])
+        return _fetch_with_scales(on_hub["repository"], on_hub["file"], on_hub["revision"])
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         raise hub_error(source, error) from None
+
+
+def _is_meant_as_local(source: str, on_hub: re.Match[str]) -> bool:
+    """Return whether it begins in a folder that is here, and has never been fetched from the Hub."""
+    if not Path(source.partition("/")[0]).is_dir():
+        return False
+    try:
+        return not isinstance(try_to_load_from_cache(on_hub["repository"], on_hub["file"]), str)
+    except HFValidationError:
+        return True
+
+
+def _fetch_with_scales(repository: str, name: str, revision: str | None) -> Path:
+    path = fetch_file(repository, name, revision)
+    if path.suffix.lower() in pickled.SUFFIXES and read_tensors(path).weight_without_its_scale():
+        fetch_file(repository, scale_map_name(name), revision)
+    return path
 
 
 def expert_setting(setting: str, expert: str) -> str:
@@ -103,13 +125,21 @@ def read_weight_spec(
     announce_unused(weights.source, weights.open().keys() - converter.shapes.keys())
     _check_sharding(settings, single_file)
 
-    lora_paths = files.get(expert_setting("lora_path", expert), [])
-    lora_scales = getattr(settings, expert_setting("lora_scale", expert)) or [1.0] * len(lora_paths)
-    loras = list(zip(lora_paths, lora_scales))
-    lora_deltas = all_deltas(_read_loras(loras, converter, expert))
+    loras = _named_loras(expert, settings, files)
+    if expert == "transformer_2":
+        named = [path for path, _ in loras]
+        of_first = _named_loras("transformer", settings, files)
+        loras += [(path, scale) for path, scale in of_first if serves_second_too(path, named)]
+    lora_deltas = all_deltas(_read_loras(loras, converter, family, expert))
     if "transformer_2" in checkpoint.configs and ("lora_path" in files or "lora_path_2" in files):
         _announce_loras(loras, expert)
     return WeightSpec(config, weights, lora_deltas, gates)
+
+
+def _named_loras(expert: str, settings: Settings, files: Files) -> list[tuple[Path, float]]:
+    paths = files.get(expert_setting("lora_path", expert), [])
+    scales = getattr(settings, expert_setting("lora_scale", expert)) or [1.0] * len(paths)
+    return list(zip(paths, scales))
 
 
 def _check_sharding(settings: Settings, single_file: Path | None) -> None:
@@ -122,11 +152,13 @@ def _check_sharding(settings: Settings, single_file: Path | None) -> None:
         raise InputError("--shard-weights needs torch 2.13 or later for int8 or GGUF weights. fp8 ones work.")
 
 
-def _read_loras(loras: list[tuple[Path, float]], converter: NameConverter, expert: str) -> Iterator[Lora]:
+def _read_loras(
+    loras: list[tuple[Path, float]], converter: NameConverter, family: Family, expert: str
+) -> Iterator[Lora]:
     for path, scale in loras:
         lora = read_lora(path, scale, converter, expert)
-        if lora.unused_keys:
-            notice(describe_unapplied(path, lora.unused_keys))
+        if unapplied := lora.unapplied_keys(family.experts):
+            notice(describe_unapplied(path, unapplied))
         yield lora
 
 

@@ -63,7 +63,7 @@ def test_a_hunyuan_lora_on_the_fused_projection_is_split(model):
 
 def test_a_lora_that_fits_in_part_applies_the_rest_and_says_so(model, caplog):
     pipe, bias, norm = stock_pipeline(model()), torch.randn(48), torch.randn(48)
-    more = {"blocks.0.self_attn.v.diff_b": bias, "blocks.1.norm3.diff": norm, "blocks.0.diff_m": torch.ones(1, 6, 48)}
+    more = {"blocks.0.self_attn.v.diff_b": bias, "blocks.1.norm3.diff": norm, "blocks.0.diff_m": torch.ones(1, 5, 48)}
     more |= {
         "blocks.0.cross_attn.k_img.lora_up.weight": torch.ones(48, 2),
         "blocks.0.cross_attn.k_img.lora_down.weight": torch.ones(2, 48),
