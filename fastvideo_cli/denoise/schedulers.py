@@ -34,6 +34,7 @@ def make_scheduler(
 ) -> SchedulerMixin:
     """A new one, from the config of the checkpoint's own."""
     kind, options = _named_scheduler(settings.scheduler) if settings.scheduler else (type(stock), {})
+    options |= family.scheduler_options()
     if settings.timesteps:
         options |= UNSHIFTED
         kind = _with_fixed_timesteps(kind, settings.timesteps, family.noise_levels(settings))

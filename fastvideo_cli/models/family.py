@@ -182,6 +182,10 @@ class Family(ABC):
         """`arguments` are all the others, with the generator. The pipeline has its scheduler by now."""
         return {**arguments, **inputs}
 
+    def scheduler_options(self) -> dict[str, object]:
+        """Return what must differ from the config of the checkpoint's scheduler."""
+        return {}
+
     def noise_levels(self, settings: Settings) -> list[float]:
         """The sigmas of `--timesteps`."""
         return [timestep / self.scheduler.get("num_train_timesteps", 1000) for timestep in settings.timesteps or ()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import isclose, prod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from fastvideo_cli.models.ltx import LTXVideo
 from fastvideo_cli.models.processors import Rope, SelfAttention, apply_rope, project
 from fastvideo_cli.models.sharding import TokenInput
 from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.revisions import revision
 from fastvideo_cli.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 PERTURBED = "perturbed"  # the branch in which one block's attention returns its values
 ISOLATED = "isolated"  # the one in which sound and picture do not see each other
 STG_BLOCK = 28
+SHIFT = 2.05  # its makers' at every size. diffusers' grows with the tokens, until the timesteps are NaN
 
 
 def _rotate(attn: LTX2Attention, x: Tensor, rope: Rope) -> Tensor:
@@ -129,6 +132,21 @@ class LTX2(LTXVideo):
 
     def corrected_defaults(self, dtype: str) -> dict[str, str | float]:
         return {}  # none of its defaults has changed
+
+    def scheduler_options(self) -> dict[str, object]:
+        return {"base_shift": SHIFT, "max_shift": SHIFT}
+
+    def revisions(self, settings: Settings) -> dict[str, str]:
+        is_shifted = self.scheduler.get("use_dynamic_shifting") and not settings.timesteps
+        if not is_shifted or settings.num_inference_steps == 1 or isclose(self._stock_shift(settings), SHIFT):
+            return {}
+        return revision("shifting LTX-2's schedule")
+
+    def _stock_shift(self, settings: Settings) -> float:
+        """Return diffusers' shift, which is linear in the number of tokens."""
+        few, many = self.scheduler.get("base_image_seq_len", 256), self.scheduler.get("max_image_seq_len", 4096)
+        low, high = self.scheduler.get("base_shift", 0.5), self.scheduler.get("max_shift", 1.15)
+        return low + (high - low) * (prod(self.grid(settings)) - few) / (many - few)
 
     def check(self, settings: Settings) -> None:
         if not settings.guided and settings.audio_guidance_scale != 1:

@@ -1,11 +1,16 @@
 """LTX-2's sound and its further guidance, against the stock pipeline."""
 
+import json
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.denoise.schedulers import make_scheduler
 from tests.support.oracle import BASE, error, record, stock_pipeline
 from tests.support.variants import LTX
 from tests.support.videos import read_sound
@@ -61,6 +66,28 @@ def test_the_scales_reach_both_streams_and_no_guidance_is_one_call(model):
     generator._engine.components["transformer"].register_forward_hook(lambda *_: calls.append(None))
     unguided = stock(folder, guidance_scale=1, audio_guidance_scale=1, **OFF)
     assert max(errors(generator, unguided, guidance_scale=1)) < 1e-4 and len(calls) == 3
+
+
+def test_the_shift_is_its_makers_at_every_size(model):
+    from diffusers.pipelines.ltx2.pipeline_ltx2 import calculate_shift
+
+    path = Path(shutil.copytree(model("ltx-2"), "published"), "scheduler/scheduler_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_shift": 0.95, "base_image_seq_len": 1024}))
+    generator = VideoGenerator.from_pretrained("published", **SETTINGS)
+    expected = stock(model("ltx-2"), stg_scale=0)
+    assert (
+        max(errors(generator, expected)) < 1e-4 < 1e-2 < error(stock("published", stg_scale=0).frames, expected.frames)
+    )
+    assert "revision of shifting LTX-2's schedule" in record()["fingerprints"]
+
+    loaded = generator._engine.model
+    family, settings = loaded.family, loaded.settings
+    scheduler = make_scheduler(generator._engine.components["scheduler"], family, settings, torch.Generator())
+    mu = calculate_shift(60_000, 1024, 4096, scheduler.config.base_shift, scheduler.config.max_shift)
+    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / 30, 30), mu=mu)
+    assert (scheduler.timesteps.diff() < -1).all()
+    for unchanged in ({"timesteps": (1000, 500)}, {"height": 512, "width": 512, "num_frames": 121}):
+        assert not family.revisions(settings.model_copy(update=unchanged))
 
 
 def test_the_step_cache_keeps_the_sound_whole(model):

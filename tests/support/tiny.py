@@ -229,7 +229,8 @@ def ltx2(later=False):
         vae=vae,
         audio_vae=audio_vae,
         vocoder=vocoder,
-        scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        # With its makers' fixed shift, stock diffusers is the oracle.
+        scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, base_shift=2.05, max_shift=2.05),
     )
 
 
