@@ -21,6 +21,7 @@ from fastvideo_cli.parallel.mesh import Mesh, init_mesh, init_world
 from fastvideo_cli.settings.overrides import Overrides, merge
 from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.schema import Acceleration
+from fastvideo_cli.weights.tokenizers import corrected
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -53,12 +54,15 @@ def accelerate_pipeline(pipe: DiffusionPipeline, **settings: object) -> Diffusio
     """Change a loaded diffusers pipeline in place, and return it. Calling again changes the attention settings.
 
     It takes the attention and parallel settings. Under torchrun, put the pipeline on this rank's device first,
-    and call it on every rank with the same arguments and an equally seeded generator.
+    and call it on every rank with the same arguments and an equally seeded generator. Ranks whose inputs
+    differ all raise an error.
     """
     overrides = merge(read_keywords(settings))
     _refuse_other_settings(overrides)
     family = _family_of(pipe)
     experts = [getattr(pipe, name) for name in EXPERTS if getattr(pipe, name, None) is not None]
+    if getattr(pipe, "tokenizer", None) is not None:
+        pipe.tokenizer = corrected(pipe.tokenizer)
     earlier = _earlier_settings(pipe)
     if earlier:
         overrides = _with_layout_of(earlier.settings, overrides)

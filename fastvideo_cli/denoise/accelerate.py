@@ -4,6 +4,7 @@ from typing import overload
 
 from torch import nn
 
+from fastvideo_cli.denoise.agreement import check_ranks_agree
 from fastvideo_cli.denoise.call_counter import count_calls
 from fastvideo_cli.denoise.compiling import compile_blocks
 from fastvideo_cli.denoise.cross_attention_cache import cache_cross_attention
@@ -38,6 +39,7 @@ def accelerate(
         if has_step_cache(transformer, family):
             return transformer
         count_calls(transformer)
+        check_ranks_agree(transformer)
         keep_routing(transformer)
     route_attention(transformer, family)
     shard_tokens(transformer, family)

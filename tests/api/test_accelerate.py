@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig
 
 from fastvideo_cli import accelerate_pipeline
+from fastvideo_cli.messages import InputError
 from tests.support import tiny
 from tests.support.oracle import (
     TILE,
@@ -211,6 +212,23 @@ def test_accelerate_pipeline_takes_a_family(model, name):
     pipe = variant.load(model(variant.model))
     expected = variant.stock(pipe)
     assert error(variant.stock(accelerate_pipeline(pipe)), expected) < 1e-4
+
+
+def with_unequal_inputs(folder):
+    pipe, rank = accelerate_pipeline(stock_pipeline(folder), sp_size=2), torch.distributed.get_rank()
+    mistakes = [{"seed": 1}, {"prompt": "a red cat runs"}, {"negative_prompt": "cat"}, {"height": 48}]
+    messages = []
+    for mistake in [*mistakes, {"num_inference_steps": 2}, {"guidance_scale": 1}]:
+        with pytest.raises(InputError, match="Ranks 0 and 1 differ") as refusal:
+            call(pipe, **mistake if rank else {})
+        messages.append(str(refusal.value))
+    return messages, call(pipe)
+
+
+def test_unequal_inputs_are_an_error_on_all_ranks(model, expected):
+    for (noise, prompt, *_), afterwards in on_ranks(2, with_unequal_inputs, model()):
+        assert "'s hidden_states" in noise and "'s encoder_hidden_states" in prompt
+        assert error(afterwards, expected[DENSE]) < 1e-4
 
 
 def fused_afterwards(folder):
