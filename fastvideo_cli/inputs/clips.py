@@ -23,8 +23,9 @@ class Survey(NamedTuple):
     frames: int  # at the wanted rate
     own_rate: float | None = None  # its mean, where it has a rate
     has_sound: bool = False
-    is_hdr: bool = False
     is_damaged: bool = False
+    is_downmixed: bool = False  # its sound
+    revised: frozenset[str] = frozenset()  # the subjects of the revisions that its frames depend on
 
 
 class Clip(Protocol):
@@ -54,10 +55,11 @@ class FrameFolder:
 
     source: str
     start: float  # in seconds
+    flatten: images.Flatten = images.on_white
 
     def frames(self, fps: int, first: int, count: int) -> Iterator[Image]:
         for path in islice(self._files(fps), first, first + count):
-            yield images.open_image(downloads.fetch(str(path)), str(path))
+            yield images.open_image(downloads.fetch(str(path)), str(path), self.flatten)
 
     def survey(self, fps: int, count: int) -> Survey:
         return Survey(frames=sum(1 for _ in self.frames(fps, 0, count)))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import TypeVar
 
 import av
 import numpy as np
@@ -12,8 +13,8 @@ from av.container import InputContainer
 from av.video.reformatter import Colorspace, Interpolation
 from PIL import Image, ImageOps
 
-from fastvideo_cli.inputs import images
 from fastvideo_cli.inputs.packets import decode, packets
+from fastvideo_cli.inputs.tone_mapping import HDR_TRANSFERS, tone_map
 from fastvideo_cli.messages import InputError
 
 LEAST_PIXELS_PER_FRAME = 1 << 18  # that a frame counts for
@@ -24,7 +25,9 @@ SEEK_LEADS_SECONDS = (0, 2, 30, math.inf)
 NOT_SEEKABLE = ("gif", "avi")  # a GIF's frames all build on the first, and an avi's are timed by their order
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave WebM's alpha out
 UNSPECIFIED_COLOURSPACE = 2
-HD_HEIGHT = 720
+HD_WIDTH, HD_HEIGHT = 1280, 720
+SD_HEIGHT = 576
+Frame = TypeVar("Frame")
 
 
 @dataclass
@@ -39,11 +42,7 @@ class Picture:
         """The frame that is on the screen at each tick. So frames repeat or drop out, whatever their own timing."""
         begin = origin(self.stream) + start
         can_seek = start > 0 and self.container.format.name not in NOT_SEEKABLE
-        tick = 0
-        for frame, end in _with_ends(self._decoded_from(begin) if can_seek else self.decoded()):
-            while begin + tick / fps + min(SLACK_SECONDS, 0.5 / fps) < end:
-                yield frame
-                tick += 1
+        return at_ticks(_with_ends(self._decoded_from(begin) if can_seek else self.decoded()), fps, begin)
 
     def decoded(self) -> Iterator[av.VideoFrame]:
         decoder = self._decoder()
@@ -52,15 +51,12 @@ class Picture:
         pixels = 0
         for packet in packets(self.container, self.stream):
             frames = decode(packet, decoder)
-            self.is_damaged |= frames is None
+            self.is_damaged |= frames is None or packet.is_corrupt
             if is_avi and frames is not None and packet.size:
                 stored_times.append(packet.dts)
             for frame in frames or ():
-                pixels += max(frame.width * frame.height, LEAST_PIXELS_PER_FRAME)
-                if pixels > self.max_pixels:
-                    raise InputError(
-                        f"Reading {self.source} takes more than the limit of {self.max_pixels:,} decoded pixels."
-                    )
+                pixels = count_pixels(pixels, (frame.width, frame.height), self.max_pixels, self.source)
+                self.is_damaged |= frame.is_corrupt
                 if stored_times:  # an avi has no times of showing: its nth frame is shown at its nth packet's
                     frame.pts = stored_times.popleft()
                 frame.time_base = self.stream.time_base
@@ -86,6 +82,23 @@ class Picture:
         return decoder
 
 
+def count_pixels(so_far: int, size: tuple[int, int], limit: int, source: str) -> int:
+    """Return the pixels decoded, with one more frame of this size. Raise `InputError` past the limit."""
+    pixels = so_far + max(math.prod(size), LEAST_PIXELS_PER_FRAME)
+    if pixels > limit:
+        raise InputError(f"Reading {source} takes more than the limit of {limit:,} decoded pixels.")
+    return pixels
+
+
+def at_ticks(with_ends: Iterator[tuple[Frame, float]], fps: int, begin: float) -> Iterator[Frame]:
+    """Yield the frame that is on the screen at each tick from `begin`, given the time at which each one leaves it."""
+    tick = 0
+    for frame, end in with_ends:
+        while begin + tick / fps + min(SLACK_SECONDS, 0.5 / fps) < end:
+            yield frame
+            tick += 1
+
+
 def origin(stream: av.VideoStream) -> float:
     """The time of the first frame, which need not be 0."""
     return float((stream.start_time or 0) * (stream.time_base or 0))
@@ -109,19 +122,38 @@ def shown_size(width: int, height: int, stream: av.VideoStream) -> tuple[int, in
     return round(width * (stream.sample_aspect_ratio or 1)), height
 
 
+def _guessed_matrix(frame: av.VideoFrame) -> Colorspace | None:
+    """Return the matrix of an untagged frame, as mpv guesses it from the size. None leaves it to the converter."""
+    is_yuv = frame.format.name.startswith(("yuv", "nv", "uyvy", "yuyv"))
+    if frame.colorspace != UNSPECIFIED_COLOURSPACE or not is_yuv:
+        return None
+    if frame.color_trc in HDR_TRANSFERS:
+        return Colorspace.BT2020
+    return Colorspace.ITU709 if frame.width >= HD_WIDTH or frame.height > SD_HEIGHT else None
+
+
+def revised_subjects(frame: av.VideoFrame) -> set[str]:
+    """Return the subjects of the revisions that `as_shown` depends on for this frame."""
+    if frame.color_trc in HDR_TRANSFERS:
+        return {"reading HDR video"}
+    return {"reading untagged video"} if _guessed_matrix(frame) and frame.height < HD_HEIGHT else set()
+
+
 def as_shown(frame: av.VideoFrame, stream: av.VideoStream) -> Image.Image:
+    """Return the frame upright, in RGB or RGBA, and in the standard range."""
     has_alpha = any(component.is_alpha for component in frame.format.components)
-    # Players take untagged HD video as BT.709, and the converter would take it as BT.601.
-    is_untagged_hd = frame.colorspace == UNSPECIFIED_COLOURSPACE and frame.height >= HD_HEIGHT
     width, height = shown_size(frame.width, frame.height, stream)
     converted = frame.reformat(
         max(1, width),
         height,
         format="rgba" if has_alpha else "rgb24",
-        src_colorspace=Colorspace.ITU709 if is_untagged_hd else None,
+        src_colorspace=_guessed_matrix(frame),
         interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT,
     )
-    return _turned(images.to_rgb(Image.fromarray(converted.to_ndarray())), frame)
+    image = Image.fromarray(converted.to_ndarray())
+    if frame.color_trc in HDR_TRANSFERS:
+        image = tone_map(image, frame.color_trc, frame.color_primaries)
+    return _turned(image, frame)
 
 
 def _turned(image: Image.Image, frame: av.VideoFrame) -> Image.Image:

@@ -11,6 +11,7 @@ from fastvideo_cli.inputs.packets import decode, packets
 
 LEAD_SECONDS = 1  # decoded before the wanted sound, since a codec needs the frames before it
 JITTER_SECONDS = 0.04  # of timestamps. A larger jump is a gap
+DOWNMIX = {"rematrix_maxval": "1"}  # in floats, FFmpeg would add the channels up to 2.4 times full scale
 
 
 def sound_stream(container: InputContainer) -> av.AudioStream | None:
@@ -41,7 +42,8 @@ def _resampled(
     frames = (frame for packet in packets(container, stream) for frame in decode(packet, stream.codec_context) or ())
     # A broadcast may change its channels midway, and a resampler is made for one kind of input.
     for (_, layout, _), alike in groupby(frames, lambda x: (x.format.name, x.layout.name, x.sample_rate)):
-        resampler = av.AudioResampler("fltp", "mono" if layout in ("mono", "1 channels") else "stereo", rate)
+        channels = "mono" if layout in ("mono", "1 channels") else "stereo"
+        resampler = av.AudioResampler("fltp", channels, rate, options=DOWNMIX)
         for frame in alike:
             if blocks := [block.to_ndarray() for block in resampler.resample(frame)]:
                 yield frame.time, np.concatenate(blocks, axis=1)

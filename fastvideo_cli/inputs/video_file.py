@@ -14,9 +14,11 @@ from av.container import InputContainer
 from av.stream import Disposition
 from PIL import Image
 
+from fastvideo_cli.inputs import images
 from fastvideo_cli.inputs.clips import Survey
-from fastvideo_cli.inputs.picture import Picture, as_shown, origin, shown_size
+from fastvideo_cli.inputs.picture import Picture, as_shown, origin, revised_subjects, shown_size
 from fastvideo_cli.inputs.soundtrack import read_sound, sound_stream
+from fastvideo_cli.inputs.structure import is_broken
 from fastvideo_cli.messages import InputError, times
 from fastvideo_cli.settings.addresses import without_credentials
 from fastvideo_cli.weights.fingerprints import digest, fingerprint_files
@@ -25,48 +27,32 @@ MAX_SIDE = 8192
 # Of one read. A few bytes can stand for a huge frame, and a server's clients send their videos as bytes.
 MAX_DECODED_PIXELS = 1 << 38
 MAX_DECODED_PIXELS_FROM_BYTES = 1 << 33
+KINDS = "mp4, mov, webm, mkv, avi, GIF or animated WebP or PNG"
 OPTIONS = {
     "format_whitelist": "mov,matroska,avi,gif",  # none of them is a playlist
     "protocol_whitelist": "none",
     "max_pixels": str(MAX_SIDE**2),
 }
-HDR_TRANSFERS = (16, 18)  # PQ and HLG
+
+
+def check_size(width: int, height: int, source: str) -> None:
+    if not 0 < max(width, height) <= MAX_SIDE:
+        size = times(width, height) if width else "of no readable size"
+        raise InputError(f"{source} is {size}, and the limit is {MAX_SIDE} pixels a side.")
 
 
 @dataclass(frozen=True)
-class VideoFile:
+class StoredClip:
+    """A clip that is one file, on the disk or in memory."""
+
     source: str
     start: float  # in seconds
     data: bytes | None = field(default=None, repr=False)  # if it is in memory
+    flatten: images.Flatten = images.on_white
 
-    def frames(self, fps: int, first: int, count: int) -> Iterator[Image.Image]:
-        with self._open() as (container, stream):
-            for frame in islice(self._picture(container, stream).at_rate(fps, self.start + first / fps), count):
-                yield as_shown(frame, stream)
-
-    def survey(self, fps: int, count: int) -> Survey:
-        with self._open() as (container, stream):
-            picture = self._picture(container, stream)
-            frames = sum(1 for _ in islice(picture.at_rate(fps, self.start), count))
-            own_rate = stream.average_rate or stream.guessed_rate
-            return Survey(
-                frames,
-                own_rate=float(own_rate) if own_rate else None,
-                has_sound=sound_stream(container) is not None,
-                is_hdr=stream.codec_context.color_trc in HDR_TRANSFERS,
-                is_damaged=picture.is_damaged,
-            )
-
-    def has_one_frame(self) -> bool:
-        with self._open() as (container, stream):
-            return len(list(islice(self._picture(container, stream).decoded(), 2))) == 1
-
-    def sound(self, start: float, seconds: float, rate: int) -> np.ndarray:
-        samples = np.zeros((2, round(seconds * rate)), np.float32)
-        with self._open() as (container, picture):
-            if stream := sound_stream(container):
-                read_sound(container, stream, origin(picture) + self.start + start, rate, into=samples)
-        return samples
+    @property
+    def max_pixels(self) -> int:
+        return MAX_DECODED_PIXELS if self.data is None else MAX_DECODED_PIXELS_FROM_BYTES
 
     def fingerprint(self, fps: int, count: int) -> str:
         if self.data is None:
@@ -81,7 +67,48 @@ class VideoFile:
             raise InputError(f"{shown}: a video must be a file on this machine. Download it first.")
         if not Path(self.source).is_file():
             raise InputError(f"Cannot read the video {self.source}: there is no such file.")
-        return Path(self.source).open("rb")
+        try:
+            return Path(self.source).open("rb")
+        except OSError as error:
+            raise InputError(f"Cannot read the video {self.source}: {error.strerror}.") from None
+
+
+@dataclass(frozen=True)
+class VideoFile(StoredClip):
+    def frames(self, fps: int, first: int, count: int) -> Iterator[Image.Image]:
+        with self._open() as (container, stream):
+            for frame in islice(self._picture(container, stream).at_rate(fps, self.start + first / fps), count):
+                yield self.flatten(as_shown(frame, stream))
+
+    def survey(self, fps: int, count: int) -> Survey:
+        with self._open() as (container, stream), self.open_bytes() as file:
+            picture = self._picture(container, stream)
+            frames = 0
+            revised: set[str] = set()
+            for frame in islice(picture.at_rate(fps, self.start), count):
+                frames += 1
+                revised |= revised_subjects(frame)
+            own_rate = stream.average_rate or stream.guessed_rate
+            sound = sound_stream(container)
+            return Survey(
+                frames,
+                own_rate=float(own_rate) if own_rate else None,
+                has_sound=sound is not None,
+                is_damaged=picture.is_damaged or is_broken(file, container.format.name),
+                is_downmixed=sound is not None and sound.codec_context.channels > 2,
+                revised=frozenset(revised),
+            )
+
+    def has_one_frame(self) -> bool:
+        with self._open() as (container, stream):
+            return len(list(islice(self._picture(container, stream).decoded(), 2))) == 1
+
+    def sound(self, start: float, seconds: float, rate: int) -> np.ndarray:
+        samples = np.zeros((2, round(seconds * rate)), np.float32)
+        with self._open() as (container, picture):
+            if stream := sound_stream(container):
+                read_sound(container, stream, origin(picture) + self.start + start, rate, into=samples)
+        return samples
 
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
@@ -96,20 +123,16 @@ class VideoFile:
         try:
             return av.open(file, "r", options=OPTIONS, metadata_errors="ignore")
         except (av.FFmpegError, OSError):
-            raise InputError(f"{self.source} is not an mp4, mov, webm, mkv, avi or GIF video, or is damaged.") from None
+            raise InputError(f"{self.source} is not an {KINDS}, or is damaged.") from None
 
     def _picture_stream(self, container: InputContainer) -> av.VideoStream:
         streams = (stream for stream in container.streams.video if Disposition.attached_pic not in stream.disposition)
         stream = next(streams, None)
         if stream is None or stream.codec_context is None:
             raise InputError(f"{self.source} has no picture that FFmpeg can decode.")
-        width, height = shown_size(stream.width, stream.height, stream)
-        if not 0 < max(width, height) <= MAX_SIDE:
-            size = times(width, height) if width else "of no readable size"
-            raise InputError(f"{self.source} is {size}, and the limit is {MAX_SIDE} pixels a side.")
+        check_size(*shown_size(stream.width, stream.height, stream), self.source)
         stream.thread_type = "AUTO"
         return stream
 
     def _picture(self, container: InputContainer, stream: av.VideoStream) -> Picture:
-        limit = MAX_DECODED_PIXELS if self.data is None else MAX_DECODED_PIXELS_FROM_BYTES
-        return Picture(container, stream, self.source, limit)
+        return Picture(container, stream, self.source, self.max_pixels)

@@ -1,7 +1,7 @@
 """One video's input images and videos: open them, fit the settings to them, and say what was changed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Lock
 
@@ -9,14 +9,17 @@ from cachetools import LRUCache, cached
 from PIL.Image import Image
 
 from fastvideo_cli.inputs import images
+from fastvideo_cli.inputs.animation import Animation
 from fastvideo_cli.inputs.clips import Clip, FrameFolder, Survey
 from fastvideo_cli.inputs.downloads import Fetch, is_url
 from fastvideo_cli.inputs.in_memory import Files, bytes_of
+from fastvideo_cli.inputs.masks import MaskReading, read_mask
 from fastvideo_cli.inputs.video_file import VideoFile
 from fastvideo_cli.messages import InputError, flag, times, warn
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.addresses import without_credentials
 from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.settings.revisions import revision
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import digest
 
@@ -27,6 +30,7 @@ REFERENCE_SIDES = 32, 2048  # the least that one may have, and what a larger one
 REFERENCE_ELONGATION = 16
 # Inputs by their settings without `_path`. The first that is there gives the video its aspect.
 SHAPING = ("extend", "video", "control_video", "image")
+AnyClip = FrameFolder | VideoFile | Animation
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class InputFiles:
         self._fetch_file = fetch
         self._sources: dict[str, str] = {}
         self._stills: dict[str, Image] = {}
-        self._clips: dict[str, Clip] = {}
+        self._clips: dict[str, AnyClip] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
         self.fingerprints: dict[str, str] = {}
 
@@ -76,27 +80,40 @@ class InputFiles:
             settings = _within(guiding[shortest].frames, self._sources[shortest], settings, family)
         for name, survey in guiding.items():
             _warn_if_cut(survey, self._clips[name], settings)
+        if "mask" in self._clips:
+            self._clips["mask"] = self._as_mask_clip(self._clips["mask"], settings)
 
         soundtrack = next((name for name, survey in guiding.items() if survey.has_sound and name != "mask"), None)
         extended = surveys.get("extend", Survey(frames=0))
+        if extended.is_downmixed or (soundtrack and guiding[soundtrack].is_downmixed):
+            self.fingerprints |= revision("mixing surround sound down")
         fitted = {name: images.fit(image, settings.height, settings.width) for name, image in self._stills.items()}
         has_sound = bool(soundtrack) or extended.has_sound
-        return settings, Inputs(fitted, self._references, self._clips, extended.frames, soundtrack, has_sound)
+        return settings, Inputs(fitted, self._references, dict(self._clips), extended.frames, soundtrack, has_sound)
 
     def _open(self, setting: str, source: str, start: float, fps: int) -> None:
         name = setting.removesuffix("_path")
         self._sources[name] = without_credentials(source)
-        data = bytes_of(source, setting, self._in_memory)
-        clip = FrameFolder(source, start) if data is None and Path(source).is_dir() else VideoFile(source, start, data)
-        if name in ("image", "last_image") or (name == "mask" and _is_still(clip)):
-            if (file := self._fetch(source, setting)) is not None:
-                self._stills[name] = images.open_image(file, self._sources[name])
-                self._sizes[name] = self._stills[name].size
-                self.fingerprints[name] = digest(file)
-            return
+        flatten = images.keep_alpha if name == "mask" else images.on_white
+        clip = None
+        if name not in ("image", "last_image"):
+            clip = _open_clip(source, start, bytes_of(source, setting, self._in_memory), may_be_still=name == "mask")
+        if clip is not None:
+            self._add_clip(name, replace(clip, flatten=flatten), fps)
+        elif (file := self._fetch(source, setting)) is not None:
+            self._stills[name] = self._open_image(file, self._sources[name], flatten)
+            self._sizes[name] = self._stills[name].size
+            self.fingerprints[name] = digest(file)
+        if name == "mask" and (still := self._stills.get(name)):
+            reading = read_mask([still], self._sources[name])
+            self._note_mask(reading)
+            self._stills[name] = reading.flatten(still)
+
+    def _add_clip(self, name: str, clip: AnyClip, fps: int) -> None:
         first_frame = next(clip.frames(fps, first=0, count=1), None)
         if first_frame is None:
-            raise InputError(f"{source} ends before --video-start {start:g}." if start else f"{source} has no frames.")
+            problem = f"ends before --video-start {clip.start:g}" if clip.start else "has no frames, or is damaged"
+            raise InputError(f"{clip.source} {problem}.")
         self._sizes[name] = first_frame.size
         if name == "mask" and isinstance(clip, VideoFile) and clip.has_one_frame():  # such as a GIF
             self._stills[name] = first_frame
@@ -104,13 +121,33 @@ class InputFiles:
         else:
             self._clips[name] = clip
 
+    def _open_image(self, file: bytes, source: str, flatten: images.Flatten = images.on_white) -> Image:
+        image = images.open_image(file, source, flatten)
+        if images.is_halved(file):
+            self.fingerprints |= revision("scaling very large images")
+        return image
+
+    def _as_mask_clip(self, clip: AnyClip, settings: Settings) -> AnyClip:
+        fps, count = settings.fps, settings.made_frames
+        reading = _cached_mask_reading((self.fingerprints["mask"], clip.start, fps, count), clip, fps, count)
+        self._note_mask(reading)
+        return replace(clip, flatten=reading.flatten)
+
+    def _note_mask(self, reading: MaskReading) -> None:
+        source = self._sources["mask"]
+        if reading.hides_colours:
+            self.fingerprints |= revision("reading a mask's transparency")
+            warn(f"The mask {source} is read from its alpha channel: the transparent part is made anew.")
+        if not reading.marks_anything:
+            warn(f"The mask {source} marks nothing to make anew, since no part of it is white or transparent.")
+
     def _open_references(self, sources: tuple[str, ...]) -> Iterator[Image]:
         digests = []
         for source in sources:
             if (file := self._fetch(source, "reference_image_path")) is not None:
                 digests.append(digest(file))
                 shown = without_credentials(source)
-                yield _as_reference(images.open_image(file, shown), shown)
+                yield _as_reference(self._open_image(file, shown), shown)
         if sources and len(digests) == len(sources):
             self.fingerprints["reference_image"] = digest("".join(digests).encode())
 
@@ -138,9 +175,13 @@ class InputFiles:
         if survey.own_rate and abs(survey.own_rate / fps - 1) > NOTICEABLE_RATE_CHANGE:
             warn(f"{clip.source} is resampled from {survey.own_rate:.4g} frames a second to {fps}, which --fps sets.")
         if survey.is_damaged:
-            warn(f"{clip.source} is damaged in places. The frame before each stays on for longer.")
-        if survey.is_hdr:
-            warn(f"{clip.source} is HDR, and is read without tone mapping, so its colours will look pale.")
+            end = clip.start + min(survey.frames, most) / fps
+            warn(
+                f"{clip.source} is damaged or cut short. What can be read from {clip.start:g} to {end:.2f} s is used, "
+                "and the frame before a lost one stays on for longer."
+            )
+        for subject in sorted(survey.revised):
+            self.fingerprints |= revision(subject)
         return survey
 
 
@@ -148,6 +189,11 @@ class InputFiles:
 def _cached_survey(_key: object, survey: Callable[[int, int], Survey], fps: int, count: int) -> Survey:
     """A batch may name one video in every row."""
     return survey(fps, count)
+
+
+@cached(LRUCache(64), key=lambda key, *_: key, lock=Lock())
+def _cached_mask_reading(_key: object, clip: Clip, fps: int, count: int) -> MaskReading:
+    return read_mask(clip.frames(fps, 0, count), clip.source)
 
 
 def _check_images_wanted(overrides: Overrides, family: Family) -> None:
@@ -161,13 +207,18 @@ def _check_images_wanted(overrides: Overrides, family: Family) -> None:
             )
 
 
-def _is_still(clip: FrameFolder | VideoFile) -> bool:
-    if isinstance(clip, FrameFolder):
-        return False
-    if is_url(clip.source):
-        return True
-    with clip.open_bytes() as file:
-        return images.is_still(file)
+def _open_clip(source: str, start: float, data: bytes | None, may_be_still: bool) -> AnyClip | None:
+    """Return the clip that reads `source`, by its contents, or None for a still where there may be one."""
+    if data is None and Path(source).is_dir():
+        return FrameFolder(source, start)
+    if may_be_still and is_url(source):
+        return None
+    video = VideoFile(source, start, data)
+    with video.open_bytes() as file:
+        kind = images.kind_of(file)
+    if kind == "animation":
+        return Animation(source, start, data)
+    return None if may_be_still and kind == "still" else video
 
 
 def _as_reference(image: Image, source: str) -> Image:

@@ -3,6 +3,8 @@
 import io
 import json
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 from urllib import request
@@ -120,3 +122,32 @@ def test_the_size_follows_the_image(fastvideo, settings, size, cropped):
     resolved = json.loads(result.stdout)
     assert (resolved["height"], resolved["width"]) == size and ("cropped" in result.stderr) == cropped
     assert resolved["image_path"] == str(Path("Tall.PNG").absolute())
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_a_very_large_image_is_halved_and_still_upright(kind, monkeypatch):
+    monkeypatch.setattr(images, "MAX_KEPT_PIXELS", 64 * 32)
+    monkeypatch.setattr(images, "BAND_PIXELS", 500)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert sides(reread(picture().resize((128, 64)).rotate(90, expand=True), kind, exif=exif)) == [*RED, *BLUE]
+
+
+PEAK_GROWTH = """
+import re, sys
+from pathlib import Path
+from fastvideo_cli.inputs import images
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+before = peak()
+for name in sys.argv[1:]:
+    images.fit(images.open_image(Path(name).read_bytes(), name), 480, 832)
+print(peak() - before)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_small_file_at_the_upload_limit_takes_little_more_than_its_pixels():
+    image = Image.new("RGBA", (8192, 8192))  # 256 MiB
+    image.save("a.png", compress_level=1), image.save("a.webp", lossless=True, method=0)
+    assert int(subprocess.check_output([sys.executable, "-c", PEAK_GROWTH, "a.png", "a.webp"])) < 450

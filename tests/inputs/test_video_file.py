@@ -13,7 +13,16 @@ from fastvideo_cli.inputs import picture, video_file
 from fastvideo_cli.inputs.clips import FrameFolder
 from fastvideo_cli.inputs.video_file import VideoFile
 from fastvideo_cli.messages import InputError
-from tests.support.videos import as_images, numbered_frames, numbers, pitch, rising_tone, write_video
+from tests.support.videos import (
+    as_images,
+    numbered_frames,
+    numbers,
+    pitch,
+    random_frames,
+    rising_tone,
+    write_colour,
+    write_video,
+)
 
 H264 = {"codec": "libx264", "pixels": "yuv420p"}
 KINDS = {
@@ -114,6 +123,31 @@ def test_a_download_that_broke_off_gives_what_it_has():
         assert clip.survey(16, 40).frames > 4 and pitch(clip.sound(0, 2, 8000)[:, :4000], 8000) == 400
 
 
+@pytest.mark.parametrize("name", [*KINDS, "a.gif", "fragments.mp4", "live.webm"])
+def test_a_file_that_is_cut_anywhere_is_known_to_be(name):
+    kind = {**KINDS, "a.gif": {"codec": "gif", "pixels": "rgb8"}, "fragments.mp4": H264, "live.webm": KINDS["a.webm"]}
+    options = {"movflags": "empty_moov" if "fragments" in name else "+faststart", "live": str(int("live" in name))}
+    write_video(name, random_frames(12), **kind[name], change=lambda s: s.container.container_options.update(options))
+    data = Path(name).read_bytes()
+    assert not VideoFile(name, 0).survey(16, 40).is_damaged
+    for tenths in range(3, 10):
+        assert VideoFile(name, 0, data[: len(data) * tenths // 10]).survey(16, 2).is_damaged
+
+
+@pytest.mark.parametrize(("name", "header"), [("a.mkv", b"\x1f\x43\xb6\x75"), ("a.avi", b"00dc")])
+def test_a_lost_header_is_damage_and_appended_bytes_are_not(name, header):
+    data = Path(write_video(name, random_frames(40))).read_bytes()
+    at = data.index(header, len(data) // 4)
+    assert VideoFile(name, 0, data[:at] + bytes(16) + data[at + 16 :]).survey(16, 50).is_damaged
+    assert not VideoFile(name, 0, data + bytes(100)).survey(16, 50).is_damaged
+
+
+def test_a_frame_that_the_decoder_patches_up_is_damage():
+    data = Path(write_video("a.avi", random_frames(8), codec="mpeg4", pixels="yuv420p")).read_bytes()
+    at = data.index(b"00dc", len(data) // 2) + 100
+    assert VideoFile("a.avi", 0, data[:at] + bytes(100) + data[at + 100 :]).survey(16, 9).is_damaged
+
+
 def write_sound(path, parts):
     """Each part is a start and a layout, for a second of one tone."""
     with av.open(path, "w") as container:
@@ -137,6 +171,13 @@ def test_sound_keeps_its_gaps_and_its_level_and_may_change_its_channels():
     assert levels[:, 0] == pytest.approx(0.3, abs=0.02) and levels[:, 2].min() > 0.2 and not levels[:, 1::2].any()
 
 
+@pytest.mark.parametrize("layout", ["stereo", "quad", "5.1"])
+def test_a_downmix_is_no_louder_than_its_channels(layout):
+    write_sound("a.mkv", [(0, layout)])
+    assert np.abs(VideoFile("a.mkv", 0).sound(0, 1, 8000)[:, 800:-800]).max() == pytest.approx(0.3, abs=0.02)
+    assert VideoFile("a.mkv", 0).survey(1, 1).is_downmixed == (layout != "stereo")
+
+
 def test_odd_sizes_and_wide_pixels():
     write_video("odd.mkv", numbered_frames(1, 33, 47))
     write_video(
@@ -149,22 +190,47 @@ def test_odd_sizes_and_wide_pixels():
 
 
 @pytest.mark.parametrize(
-    ("height", "tags", "yuv"),
+    ("size", "tags", "yuv"),
     [
-        (16, {}, (81, 90, 240)),  # red, by BT.601
-        (720, {}, (63, 102, 240)),  # by BT.709
-        (16, {"colorspace": 1}, (63, 102, 240)),
-        (16, {"colorspace": 1, "color_range": 2}, (54, 99, 255)),  # in full range
+        ((1024, 576), {}, (81, 90, 240)),  # red, by BT.601
+        ((16, 720), {}, (63, 102, 240)),  # by BT.709
+        ((1280, 536), {}, (63, 102, 240)),
+        ((1216, 704), {}, (63, 102, 240)),
+        ((1280, 536), {"colorspace": 6}, (81, 90, 240)),
+        ((16, 16), {"colorspace": 1}, (63, 102, 240)),
+        ((16, 16), {"colorspace": 1, "color_range": 2}, (54, 99, 255)),  # in full range
     ],
 )
-def test_colours_follow_the_tags_or_the_size(height, tags, yuv):
-    with av.open("a.mkv", "w") as container:
-        stream = container.add_stream("ffv1", rate=16, width=16, height=height, pix_fmt="yuv444p")
-        frame = av.VideoFrame.from_ndarray(np.tile(np.uint8(yuv)[:, None, None], (height, 16)), format="yuv444p")
-        for name, value in tags.items():
-            setattr(stream.codec_context, name, value), setattr(frame, name, value)
-        container.mux([*stream.encode(frame), *stream.encode()])
+def test_colours_follow_the_tags_or_the_size(size, tags, yuv):
+    write_colour("a.mkv", yuv, size, **tags)
     assert np.abs(np.asarray(read("a.mkv")[0], int) - (255, 0, 0)).max() <= 2
+
+
+def hdr_colour(signal, transfer):
+    """Return what is read of a 10-bit BT.2020 frame with this R'G'B' signal."""
+    red, _, blue = signal
+    luma = np.dot(signal, (0.2627, 0.6780, 0.0593))
+    yuv = 64 + 876 * luma, 512 + 896 * (blue - luma) / 1.8814, 512 + 896 * (red - luma) / 1.4746
+    write_colour("a.mkv", np.round(yuv), pixels="yuv444p10le", colorspace=9, color_primaries=9, color_trc=transfer)
+    return read("a.mkv")[0].getpixel((8, 8))
+
+
+@pytest.mark.parametrize(("transfer", "white"), [(16, 0.58), (18, 0.75)], ids=["PQ", "HLG"])
+def test_hdr_keeps_a_grey_card_and_has_room_above_white(transfer, white):
+    """BT.2408 puts a grey card, of 26 nits, at 38% of both signals, and white, of 203, at 58% and 75%."""
+    black, card, paper, lamp = (hdr_colour([level] * 3, transfer) for level in (0, 0.38, white, 0.95))
+    assert black == (0, 0, 0) and card == pytest.approx([255 * (26 / 203) ** (1 / 2.4)] * 3, abs=3)
+    assert min(paper) > 220 and min(lamp) > max(paper) + 10
+    ramp = [hdr_colour([level] * 3, transfer)[1] for level in np.arange(white - 0.03, white + 0.03, 0.005)]
+    assert ramp == sorted(ramp)
+
+
+def test_hdr_keeps_its_saturation():
+    to_bt2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]  # from BT.2087
+    orange = np.array([160, 90, 60])
+    power = (to_bt2020 @ (orange / 255) ** 2.4 * 203 / 10_000) ** 0.1593017578125
+    signal = ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    assert hdr_colour(signal, 16) == pytest.approx(orange, abs=4)
 
 
 def test_sound_comes_from_the_same_moment_in_stereo():

@@ -18,7 +18,7 @@ from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.video import read_frames
 from tests.support.oracle import BASE
 from tests.support.variants import SMALL, VARIANTS
-from tests.support.videos import numbered_frames, numbers, read_sound, rising_tone, write_video
+from tests.support.videos import numbered_frames, numbers, read_sound, write_video
 
 DEMO = {"config": "demo", "height": 64, "width": 96, "num_frames": 9, "num_inference_steps": 2, "fps": 16}
 

@@ -62,6 +62,20 @@ def write_video(path, frames, fps=16, codec="ffv1", pixels="bgr0", times=None, s
     return str(Path(path).absolute())
 
 
+def write_colour(path, yuv, size=(16, 16), pixels="yuv444p", **tags):
+    """Write one lossless frame of one colour, with these tags."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream("ffv1", rate=16, width=size[0], height=size[1], pix_fmt=pixels)
+        frame = av.VideoFrame(*size, pixels)
+        dtype = np.dtype(np.uint8 if pixels == "yuv444p" else np.uint16)
+        for plane, value in zip(frame.planes, yuv):
+            plane.update(np.full(plane.buffer_size // dtype.itemsize, value, dtype))
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value), setattr(frame, name, value)
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return str(Path(path).absolute())
+
+
 def read_sound(path):
     """`[channels, samples]`, and their rate."""
     with av.open(str(path)) as container:
