@@ -12,15 +12,16 @@ from fastvideo_cli.messages import MAX_ERRORS, InputError, notice
 from fastvideo_cli.settings.documents import MAX_CONFIG_BYTES, MIB, Entry, Pairs, json_tree, read_text
 from fastvideo_cli.settings.foreign import translate
 from fastvideo_cli.settings.overrides import Overrides, without_none
+from fastvideo_cli.settings.prompt_table import read_prompt_column
 from fastvideo_cli.settings.reading import read_overrides
 
 MAX_BATCH_BYTES = 256 * MIB
 MAX_ROWS = 1_000_000
 BYTE_ORDER_MARK = "\ufeff"  # joining files leaves one before each
+TABLES = {".csv": "a CSV table", ".tsv": "a TSV table"}
 # What people give in place of a prompt list or of JSON Lines, by suffix and by how the text begins.
 OTHER_SUFFIXES = {
-    ".csv": "a CSV table",
-    ".tsv": "a TSV table",
+    **TABLES,
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "a spreadsheet"),
     **dict.fromkeys((".docx", ".doc", ".odt"), "a Word document"),
     **dict.fromkeys((".yaml", ".yml"), "YAML"),
@@ -36,7 +37,7 @@ OTHER_BEGINNINGS = {
 }
 JSON_LINE = re.compile(r'\{\s*"[^"\n]*"\s*:')
 WANTED = {
-    "prompt_txt": "--prompt-txt takes plain text, with a prompt on each line, in a .txt file",
+    "prompt_txt": "--prompt-txt takes plain text, with a prompt on each line, in a .txt file, or a .csv of one column",
     "jobs": '--jobs takes JSON Lines: an object like {"prompt": "a fox"} on each line',
 }
 
@@ -85,7 +86,10 @@ def _refuse_other_format(source: str, other: str | None, setting: str) -> None:
 
 def _read_lines(path: str, setting: str) -> dict[int, str]:
     """Those that are not blank, by their numbers."""
-    _refuse_other_format(path, OTHER_SUFFIXES.get(Path(path).suffix.lower()), setting)
+    suffix = Path(path).suffix.lower()
+    is_prompt_table = setting == "prompt_txt" and suffix in TABLES
+    if not is_prompt_table:
+        _refuse_other_format(path, OTHER_SUFFIXES.get(suffix), setting)
     text = read_text(path, MAX_BATCH_BYTES)
     if "\0" in text:
         raise InputError(f"{path} is not a text file.")
@@ -95,6 +99,8 @@ def _read_lines(path: str, setting: str) -> dict[int, str]:
         _refuse_other_format(path, "JSON Lines, which --jobs takes", setting)
     if max(text.count("\n"), text.count("\r")) > MAX_ROWS:
         raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} lines.")
+    if is_prompt_table:
+        return read_prompt_column(text, path)
     lines = map(_stripped, re.split(r"\r\n|\r|\n", text))
     return {number: line for number, line in enumerate(lines, start=1) if line}
 

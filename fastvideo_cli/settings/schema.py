@@ -63,12 +63,14 @@ class Input(SettingsGroup):
 
 class Footage(SettingsGroup):
     video_path: PathOrName | None = setting(
-        None, "FILE", "A video to restyle: mp4, mov, webm, mkv, avi, GIF, or a folder of frames."
+        None, "FILE", "A video to restyle: mp4, mov, webm, mkv, avi, GIF, WebP, or a folder of frames."
     )
     strength: Number | None = setting(None, "X", "How much of it is made anew, up to 1. Default: 0.8.", gt=0, le=1)
     video_start: Number | None = setting(None, "SECONDS", "Where input videos are read from. Default: 0.", ge=0)
     control_video_path: PathOrName | None = setting(None, "FILE", "Depth, pose, or a video to fill in (Wan VACE).")
-    mask_path: ImageSource | None = setting(None, "FILE", "An image or a video, white where that is made anew.")
+    mask_path: ImageSource | None = setting(
+        None, "FILE", "An image or a video, white or transparent where that is made anew."
+    )
     reference_image_path: ImageSources | None = setting(
         None, "FILE_OR_URL", "A person or thing to show (Wan VACE). Repeatable.", REPEATS
     )
@@ -262,7 +264,9 @@ class Output(SettingsGroup):
 
 
 class Batch(SettingsGroup):
-    prompt_txt: FilePath | None = setting(None, "FILE", "A video for each line.", INCIDENTAL)
+    prompt_txt: FilePath | None = setting(
+        None, "FILE", "A video for each line, or each row of a one-column .csv.", INCIDENTAL
+    )
     jobs: PathOrStream | None = setting(
         None, "FILE|-", "JSON Lines, with one video's settings in each row.", INCIDENTAL
     )

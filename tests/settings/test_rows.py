@@ -50,7 +50,12 @@ def test_a_row_without_end_is_refused_at_the_limit():
 @pytest.mark.parametrize(
     ("setting", "name", "text", "format"),
     [
-        ("prompt_txt", "p.CSV", "id,prompt\n1,a fox", "a CSV table"),
+        ("prompt_txt", "p.CSV", "id,prompt\n1,a fox", "a table of several columns"),
+        ("prompt_txt", "p.csv", "Prompt; seed\na fox; 1", "a table of several columns"),
+        ("prompt_txt", "p.csv", "a fox;1\na cat;2", "a table of several columns"),
+        ("prompt_txt", "p.csv", '"a fox, running", 1\na cat, 2', "a table of several columns"),
+        ("prompt_txt", "p.tsv", "1\ta fox", "a table of several columns"),
+        ("prompt_txt", "p.csv", 'a cat\n"a fox\na dog', "not valid CSV"),
         ("prompt_txt", "p.yaml", "- a fox", "YAML"),
         ("prompt_txt", "p.docx", "PK\3\4", "a Word document"),
         ("prompt_txt", "p.txt", "{\\rtf1\\ansi\na fox}", "rich text"),
@@ -67,6 +72,30 @@ def test_another_format_is_named(setting, name, text, format):
     Path(name).write_text(text)
     with pytest.raises(InputError, match=f"{name} is {format}"):
         read_rows({setting: name})
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [
+        ("a fox\na cat", ["a fox", "a cat"]),
+        ('\ufeff"Prompt" \r\n"a fox, ""Red"""\r\n\r\n"a\ncat"\r\n', ['a fox, "Red"', "a\ncat"]),
+        ("prompt\na fox, running\na cat, asleep; at noon", ["a fox, running", "a cat, asleep; at noon"]),
+        ("a fox, running\na cat", ["a fox, running", "a cat"]),
+        ("sep=;\nprompt;;\na fox, running;;\n;;", ["a fox, running"]),
+        ('prompt,\n"a fox;1",\n,', ["a fox;1"]),
+        ('"Hello", says a fox\na cat', ['"Hello", says a fox', "a cat"]),
+        ("prompt\na fox\nprompt\na cat", ["a fox", "a cat"]),
+    ],
+)
+def test_a_csv_of_one_column_is_a_prompt_list(text, prompts):
+    Path("p.csv").write_bytes(text.encode())
+    assert [row.overrides["prompt"] for row in read_rows({"prompt_txt": "p.csv"})] == prompts
+
+
+def test_a_title_above_a_csvs_header_becomes_no_video():
+    Path("p.csv").write_text("My ideas\n\nprompt\na fox")
+    with pytest.raises(InputError, match="rows above its header, which is on line 3"):
+        read_rows({"prompt_txt": "p.csv"})
 
 
 @pytest.mark.parametrize("first", ["# my prompts", "[wide shot] a fox", "{red|grey} fox", '"Hello", says a fox', "<3"])
