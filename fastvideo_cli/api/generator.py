@@ -73,7 +73,7 @@ class VideoGenerator:
     def generate(
         self, prompt: str | None = None, *, on_step: OnStep | None = None, save_video: bool = True, **settings: object
     ) -> Video:
-        """Make one video, unless it is there already. What `on_step` raises cancels it, and is raised here."""
+        """Make one video, unless it is there already. What `on_step` raises stops it, and is raised here."""
         return self._jobs.result_of(self._video_job(prompt, on_step, save_video, settings))
 
     def submit(

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from fastvideo_cli.api.ranks import LocalRank, PooledRanks, Task
@@ -32,6 +33,28 @@ class VideoJob(Future[T]):
         self._stopping = False
         self._keeps_journal = False
         self._callback_error: BaseException | None = None
+        self.while_awaited: Callable[[], AbstractContextManager[None]] = nullcontext  # which its queue replaces
+
+    def result(self, timeout: float | None = None) -> T:
+        with self._awaited(timeout):
+            return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        with self._awaited(timeout):
+            return super().exception(timeout)
+
+    def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
+        """The base class lets `SystemExit` through, which would end the thread that runs the later jobs."""
+
+        def call(job: Future[T]) -> None:
+            try:
+                callback(job)
+            except BaseException:
+                if threading.current_thread() is threading.main_thread():
+                    raise
+                log.exception("A job's callback raised an exception, which does not end the program.")
+
+        super().add_done_callback(call)
 
     def cancel(self) -> bool:
         """A running job stops at the end of its step, and is done only then. False if the job had finished."""
@@ -42,6 +65,10 @@ class VideoJob(Future[T]):
 
     def running(self) -> bool:
         return self._task is None and not self._ended and not self._stopping
+
+    def _awaited(self, timeout: float | None) -> AbstractContextManager[None]:
+        may_wait_for_ever = timeout is None and not self.done()
+        return self.while_awaited() if may_wait_for_ever else nullcontext()
 
     def _stop(self, keep_journal: bool) -> bool:
         with self._lock:
@@ -72,8 +99,10 @@ class VideoJob(Future[T]):
             self._ended = True
         self._on_step = self._callback_error = None
         if self._stopping:
-            super().cancel()
-            self.set_running_or_notify_cancel()  # which is what `wait` and `as_completed` listen for
+            try:
+                super().cancel()
+            finally:
+                self.set_running_or_notify_cancel()  # which is what `wait` and `as_completed` listen for
         elif isinstance(outcome, BaseException):
             self.set_exception(outcome)
         else:
@@ -91,7 +120,7 @@ class VideoJob(Future[T]):
                 raise
             except BaseException as error:
                 self._callback_error = error
-                self._keeps_journal = isinstance(error, KeyboardInterrupt)
+                self._keeps_journal = True
             finally:
                 step._expire()
 
@@ -99,4 +128,4 @@ class VideoJob(Future[T]):
         with self._lock:
             if self._keeps_journal:
                 raise Interrupted("The job was interrupted.")
-            return self._stopping or self._callback_error is not None
+            return self._stopping

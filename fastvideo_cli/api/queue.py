@@ -114,6 +114,7 @@ class JobQueue:
                 raise RuntimeError("The generator is closed. Make another with VideoGenerator.from_pretrained.")
             self._unfinished.add(job)
         job.add_done_callback(self._forget)
+        job.while_awaited = self._awaiting_job
 
     def _forget(self, job: Future) -> None:
         with self._lock:
@@ -137,6 +138,21 @@ class JobQueue:
             yield
         finally:
             self._busy_threads.discard(threading.get_ident())
+
+    @contextmanager
+    def _awaiting_job(self) -> Iterator[None]:
+        """Refuse a wait that could never end. A stream of this thread goes on, since the job may be the same video."""
+        self._refuse_while_streaming()
+        streams = self._own_streams()
+        if len(streams) + 1 >= self.ranks.replicas:
+            self._refuse_inside_job("wait for another video")
+        for stream in streams:
+            stream.let_run_freely(True)
+        try:
+            yield
+        finally:
+            for stream in streams:
+                stream.let_run_freely(False)
 
     def _own_streams(self) -> list[StreamJob]:
         with self._lock:

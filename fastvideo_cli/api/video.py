@@ -26,6 +26,7 @@ class Video:
     path: Path | None  # None with `save_video=False`
     record: Record = field(repr=False)
     sound: Sound | None = field(default=None, repr=False)  # its `samples` and `rate`
+    from_file: bool = False  # it was there already, so its frames and sound are decoded from the lossy file
 
     def _repr_html_(self) -> str:
         """Jupyter calls this. The video is embedded, since a notebook's server may not serve its folder."""
@@ -53,7 +54,7 @@ def video_of(done: Done) -> Video:
     if rate := record.get("sample_rate"):
         seconds = len(frames) / record["settings"]["fps"]
         sound = Sound(VideoFile(str(done.video), start=0).sound(0, seconds, rate), rate)
-    return Video(frames, done.video, record, sound)
+    return Video(frames, done.video, record, sound, from_file=True)
 
 
 class Step:

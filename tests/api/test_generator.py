@@ -6,6 +6,7 @@ import io
 import os
 import re
 import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed, wait
@@ -85,7 +86,7 @@ def test_a_preview_cannot_be_made_after_its_step(generator):
 
 
 @pytest.mark.parametrize("index", [0, 2])
-def test_an_error_in_on_step_cancels_the_job_and_is_raised(generator, index):
+def test_an_error_in_on_step_stops_the_job_keeps_its_steps_and_is_raised(generator, index):
     seen, raised = [], KeyError("mine")
 
     def on_step(step):
@@ -95,7 +96,7 @@ def test_an_error_in_on_step_cancels_the_job_and_is_raised(generator, index):
 
     with pytest.raises(KeyError) as caught:
         generator.generate(output_path="v.mp4", on_step=on_step)
-    assert caught.value is raised and seen[-1] == index and not os.listdir()
+    assert caught.value is raised and seen[-1] == index and len(journal()) == index + 1
     assert generator.submit(output_path="v.mp4", on_step=on_step).exception(WAIT) is raised
 
 
@@ -141,6 +142,31 @@ def test_ctrl_c_keeps_the_journal_and_the_generator(generator):
     resumed = generator.generate(**settings).record
     assert resumed["resumed_steps"] == 2
     assert resumed["latents"] == generator.generate(num_inference_steps=40, save_video=False).record["latents"]
+
+
+def test_later_jobs_and_callbacks_run_after_a_callback_exits(generator):
+    pause, called = Pause(), threading.Event()
+    first, later = generator.submit(on_step=pause, save_video=False), generator.submit(save_video=False)
+    first.add_done_callback(lambda _: sys.exit(1))
+    first.add_done_callback(lambda _: called.set())
+    pause.released.set()
+    assert later.result(WAIT).record["latents"] == first.result().record["latents"] and called.is_set()
+
+
+def test_a_wait_that_could_never_end_is_refused(generator):
+    jobs = []
+
+    def wait_for_another(_):
+        jobs.append(generator.submit(save_video=False))
+        jobs[-1].result()
+
+    with pytest.raises(RuntimeError, match="inside on_step"):
+        generator.generate(save_video=False, on_step=wait_for_another)
+    assert len(jobs[0].result(WAIT).frames) == 9
+
+
+def test_a_video_says_whether_its_frames_come_from_its_file(generator):
+    assert [generator.generate().from_file for _ in range(2)] == [False, True]
 
 
 def test_threads_get_the_videos_that_one_thread_would(generator):

@@ -68,6 +68,25 @@ def test_leaving_the_loop_stops_an_endless_video(generator):
     assert len(generator.generate(save_video=False).frames) == 29
 
 
+def test_waiting_for_a_submitted_job_inside_a_stream_is_refused(generator):
+    for _ in generator.stream(**ENDLESS):
+        job = generator.submit(save_video=False)
+        for wait in (job.result, job.exception):
+            with pytest.raises(RuntimeError, match="has a stream open"):
+                wait()
+        break
+    assert len(job.result().frames) == 29
+
+
+@pytest.mark.slow
+def test_a_stream_goes_on_while_its_reader_waits_for_the_same_video(model):
+    with VideoGenerator.from_pretrained(model(), **CAUSAL, dp_size=2) as generator:
+        stream = generator.stream()
+        first = next(stream)
+        whole = generator.generate(save_video=False).frames
+        assert np.array_equal(np.concatenate([first, *stream]), whole)
+
+
 def test_an_error_reaches_the_reader(generator):
     with pytest.raises(ValueError, match="whole chunks"):
         next(generator.stream(kv_window=3))
