@@ -25,7 +25,8 @@ def launched_ranks() -> int | None:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if rank >= ranks:
         raise InputError(f"The variable RANK is {rank}, but must be below WORLD_SIZE, {ranks}. {TO_RUN_ALONE}")
-    return ranks
+    is_container_default = ranks == 1 and "TORCHELASTIC_USE_AGENT_STORE" not in os.environ  # many clusters set these
+    return None if is_container_default else ranks
 
 
 def local_rank() -> int:

@@ -165,6 +165,15 @@ def test_a_clusters_variables_without_its_launcher(generate, monkeypatch, variab
     assert message in generate(frames=2, status=status).stderr
 
 
+@pytest.mark.slow
+def test_a_containers_single_rank_starts_its_own_ranks(generate, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert record(generate(num_gpus=2).stdout.strip())["layout"]["num_gpus"] == 2
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    assert "torchrun started 1 rank(s)" in generate(num_gpus=2, status=2).stderr
+
+
 def test_fastvideos_names_work_in_python_files_and_rows(generate, model, caplog):
     theirs = {"dit_cpu_offload": True, "save_video": True, "enable_teacache": False, "guidance_rescale": 0}
     generator = VideoGenerator.from_pretrained(model(), dit_cpu_offload=True, sp_size=-1, **TINY)
