@@ -25,6 +25,7 @@ from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.values import split_prompt_change
 from fastvideo_cli.weights.files import is_complete
+from fastvideo_cli.weights.fingerprints import fingerprint_model
 from fastvideo_cli.weights.spec import REPLACING_SETTINGS
 
 DEFAULT_PROMPT = "A red fox runs through deep snow at sunrise"
@@ -72,6 +73,7 @@ def set_up(overrides: Overrides, layers: int | None, with_stock: bool, scratch: 
     elif family != whole:
         write_short_checkpoint(folder, found, family)
         checkpoint = open_checkpoint(str(folder))
+    fingerprint_model(checkpoint)  # a folder is hashed only at its first use, so that is no part of a cold start
     described = {
         "model": found.source,
         "weights": "checkpoint" if is_real else "random",

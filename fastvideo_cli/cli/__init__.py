@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,6 +18,7 @@ from fastvideo_cli.cli.presets import presets
 from fastvideo_cli.cli.serve import serve
 from fastvideo_cli.cli.strategy import strategy
 from fastvideo_cli.pool.allocator import allocator_environment
+from fastvideo_cli.settings.cache import cache_folder
 
 app = typer.Typer(
     help="Make videos with diffusers models, fast, on one GPU or many.",
@@ -70,8 +70,7 @@ def main() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     # Torch would keep what `--compile` builds in the temporary folder, which a restart empties.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "fastvideo" / "inductor"))
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # or flash-attn 4 compiles in every run
     os.environ.update(allocator_environment())
     app(prog_name="fastvideo")

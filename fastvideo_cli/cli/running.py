@@ -6,6 +6,7 @@ from functools import partial
 
 from fastvideo_cli.cli import pipe
 from fastvideo_cli.cli.console import inform
+from fastvideo_cli.cli.drawn_seeds import DrawnSeeds
 from fastvideo_cli.cli.progress import choose_display
 from fastvideo_cli.cli.ranks import on_ranks
 from fastvideo_cli.cli.reporter import Reporter, Tally, print_video
@@ -42,14 +43,19 @@ def make_videos(overrides: Overrides, as_json: bool) -> int:
     model.check_ranks_agree(world)
 
     if streamed:
-        checked = None
-    else:
-        checked = world.run_on_rank0(lambda: _check(rows, model, as_json))
-        if not checked.pending:
-            return EXIT_OK
+        return _make_batch(model, None, world, single_video=False, as_json=as_json)
+    with closing(DrawnSeeds(model.settings)) as seeds:
+        checked = world.run_on_rank0(lambda: _check(rows, model, seeds, as_json))
+        status = _make_batch(model, checked, world, videos == 1, as_json) if checked.pending else EXIT_OK
+        if status == EXIT_OK:
+            seeds.forget()
+    return status
+
+
+def _make_batch(model: Model, checked: batch.Checked | None, world: Group, single_video: bool, as_json: bool) -> int:
     sees_all_videos = world.size == 1 or model.settings.dp_size == 1  # under torchrun, each replica reports its own
     display = choose_display(len(checked.pending) if checked and sees_all_videos else None) if world.rank == 0 else None
-    return _run(model, checked, Reporter(single_video=videos == 1, display=display, as_json=as_json))
+    return _run(model, checked, Reporter(single_video=single_video, display=display, as_json=as_json))
 
 
 def _make_piped(overrides: Overrides) -> int:
@@ -77,8 +83,9 @@ def _run(model: Model, checked: batch.Checked | None, reporter: Reporter) -> int
     return on_ranks(partial(_run_here, model, checked, reporter), settings.num_gpus, settings.device, settings.timeout)
 
 
-def _check(rows: list[Row], model: Model, as_json: bool) -> batch.Checked:
-    checked = batch.check(batch.expand(rows, model), model)
+def _check(rows: list[Row], model: Model, seeds: DrawnSeeds, as_json: bool) -> batch.Checked:
+    checked = batch.check(batch.expand(rows, model, seeds.draw), model)
+    seeds.keep()
     if checked.repeated:
         notice(f"{checked.repeated} row(s) repeat an earlier one, and are made once.")
     if checked.finished:
@@ -114,7 +121,7 @@ def _samples(checked: batch.Checked | None) -> list[Job]:
 def _requests(model: Model, checked: batch.Checked | None) -> Iterator[batch.Request]:
     """A checked batch's, or else those of standard input."""
     if checked:
-        yield from checked.pending
+        yield from batch.free_ones_first(checked.pending)
     else:
         inform("Ready for rows on standard input.")
         yield from batch.expand(stream_rows(), model)

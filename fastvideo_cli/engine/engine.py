@@ -29,6 +29,7 @@ from fastvideo_cli.engine.preview import Previewer
 from fastvideo_cli.engine.progress import IsCancelled, Progress, never_cancelled
 from fastvideo_cli.engine.prompts import PromptEncoder
 from fastvideo_cli.engine.record import make_record
+from fastvideo_cli.engine.replay import warn_if_replay_differs
 from fastvideo_cli.engine.run import Run
 from fastvideo_cli.engine.segments import make_in_segments
 from fastvideo_cli.engine.stages import Stages
@@ -116,6 +117,8 @@ class Engine:
                 self.offload.release()
             record = make_record(job, made, self.mesh, stages, self.offload.mode, self.is_compiled)
             self._unreported_stages = {}
+            if self.mesh.replica.rank == 0:
+                warn_if_replay_differs(job, record)
             return Landing(Done(job.id, video, record), delivery, held.pop_all())
 
     def _on_every_rank(self, work: Callable[[], T]) -> T:
@@ -158,7 +161,7 @@ class Engine:
 def _claim(job: Job, held: ExitStack) -> tuple[Path | None, bool]:
     """Where the video goes, if anywhere, and whether it is there already."""
     if job.wanted.file:
-        target = held.enter_context(claim(job.settings, job.key))
+        target = held.enter_context(claim(job.settings, job.key, job.wanted.from_any_run))
         return target.video, target.finished
     check_extras(job.settings, job.key, taken=set())
     return None, False

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
@@ -13,14 +13,17 @@ from fastvideo_cli.jobs.job import Job, Wanted
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.prepare import draw_seed
 from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
-from fastvideo_cli.messages import MAX_ERRORS, InputError, summarise_errors
+from fastvideo_cli.messages import MAX_ERRORS, InputError, summarise_errors, warn
 from fastvideo_cli.outputs.files import is_one_name
 from fastvideo_cli.outputs.formats import suffix_format
+from fastvideo_cli.outputs.locks import is_locked
 from fastvideo_cli.outputs.names import templated_name
-from fastvideo_cli.outputs.target import Target, find_target, named_files
+from fastvideo_cli.outputs.target import Target, find_target, named_files, workspace
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.rows import MAX_ROWS, Row
 from fastvideo_cli.settings.schema import Attention
+from fastvideo_cli.weights.fingerprints import digest, file_version, files_in
+from fastvideo_cli.weights.lora_files import with_configs
 from fastvideo_cli.weights.spec import FILE_SETTINGS
 
 # Checked jobs are kept for their turn, up to this much memory. Those of a larger batch are prepared again.
@@ -42,14 +45,29 @@ class Request:
     wanted: Wanted = field(default_factory=Wanted)
     # No later request reads or writes its files, so the next video may start while they are being finished.
     is_independent: bool = False
+    video: Path | None = None  # where it would have gone when it was checked
+    inputs_version: str | None = None  # of the files that `job` has yet to read, as they were when it was checked
 
     def prepare(self, model: Model) -> Job:
+        """Return the job, which is prepared again if a file that it has yet to read has changed."""
         if self.error:
             raise InputError(self.error)
-        return self.job or replace(model.job(self.overrides, self.files), id=self.id, wanted=self.wanted)
+        if self.job and self.inputs_version in (None, _version_of_unread_inputs(self.job)):
+            return self.job
+        job = replace(model.job(self.overrides, self.files), id=self.id, wanted=self.wanted)
+        if self.job and job.key != self.job.key:
+            warn("An input has changed since it was checked. The video is made from it as it is now.")
+        return job
 
     def with_place(self, text: str) -> str:
         return f"{self.place}: {text}" if self.place and not text.startswith(self.place) else text
+
+
+def _version_of_unread_inputs(job: Job) -> str:
+    """Images are read when a job is prepared, but clips and added LoRAs only when its video is made."""
+    sources = [clip.source for clip in job.inputs.clips.values()] + [lora.source for lora in job.loras]
+    files = files_in(with_configs(Path(source) for source in sources if os.path.isabs(source)))
+    return digest(repr([file_version(file) for file in files]).encode())
 
 
 def count_videos(rows: list[Row], overrides: Overrides) -> int:
@@ -60,14 +78,14 @@ def count_videos(rows: list[Row], overrides: Overrides) -> int:
     return videos
 
 
-def expand(rows: Iterable[Row], model: Model) -> Iterator[Request]:
+def expand(rows: Iterable[Row], model: Model, draw: Callable[[int], int] = draw_seed) -> Iterator[Request]:
     """A request per video, with its seed, and its name if there is a template."""
     settings = model.settings
-    batch_seed = draw_seed(settings.seed)
+    batch_seed = draw(settings.seed)
     ids = count()
     named_so_far = Counter[str]()  # by prompt
     for place, overrides, error in rows:
-        first_seed = draw_seed(overrides["seed"]) if "seed" in overrides else batch_seed
+        first_seed = draw(overrides["seed"]) if "seed" in overrides else batch_seed
         prompt = overrides.get("prompt") or settings.prompt or ""
         output_path = overrides.get("output_path") or settings.output_path
         template = overrides.get("output_name") or settings.output_name
@@ -86,7 +104,7 @@ def expand(rows: Iterable[Row], model: Model) -> Iterator[Request]:
                 name = templated_name(template, prompt, own["seed"], named_so_far[prompt], output_format)
                 own["output_path"] = os.path.join(output_path, name)
                 named_so_far[prompt] += 1
-            yield Request(next(ids), overrides | own, place)
+            yield Request(next(ids), overrides | own, place, wanted=Wanted(from_any_run=True))
 
 
 @dataclass
@@ -125,7 +143,9 @@ def check(requests: Iterable[Request], model: Model) -> Checked:
         else:
             kept_bytes += _bytes_of(job)
             kept_job = job if kept_bytes <= KEPT_JOB_BYTES else None
-            checked.pending.append(replace(request, job=kept_job, is_independent=True))
+            version = _version_of_unread_inputs(job)
+            pending = replace(request, job=kept_job, is_independent=True, video=target.video, inputs_version=version)
+            checked.pending.append(pending)
             replaced += replaced_by(job.settings)
         seen.add((key, target.video))
         read.update(read_by(job.settings))
@@ -133,6 +153,17 @@ def check(requests: Iterable[Request], model: Model) -> Checked:
         raise InputError(summarise_errors(errors))
     check_inputs_survive(replaced, file_ids(read))  # those of the other rows
     return checked
+
+
+def free_ones_first(pending: Iterable[Request]) -> Iterator[Request]:
+    """Put off each video that another run is making when its turn comes, so that equal commands share a batch."""
+    put_off = []
+    for request in pending:
+        if request.video and is_locked(workspace(request.video)):
+            put_off.append(request)
+        else:
+            yield request
+    yield from put_off
 
 
 class Names:

@@ -11,6 +11,7 @@ from fastvideo_cli.jobs.inputs import Inputs
 from fastvideo_cli.jobs.loras import AddedLora
 from fastvideo_cli.jobs.parts import Parts, Segments
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.settings.recorded_run import RecordedRun
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import digest
 
@@ -24,6 +25,7 @@ class Wanted(NamedTuple):
     frames: bool = False  # all together, at the end
     stream: bool = False  # as events, while it is made
     on_every_rank: bool = False  # those events come from all ranks, not only the first
+    from_any_run: bool = False  # another command that is making the file is waited for
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,14 @@ class Job:
     loras: tuple[AddedLora, ...] = ()  # beside those that were merged at loading
     id: int = 0  # which its events carry
     wanted: Wanted = field(default_factory=Wanted)
+    stored_key: str | None = None  # under which its video or journal exists already, in place of its own
+    recorded_run: RecordedRun | None = None  # if its settings come from a record
 
     @property
     def key(self) -> str:
         """Equal for runs that make the same video."""
         identity = json.dumps([self.settings.identity(), self.fingerprints], sort_keys=True)
-        return digest(identity.encode())
+        return self.stored_key or digest(identity.encode())
 
     @property
     def total_frames(self) -> int:

@@ -16,6 +16,7 @@ from fastvideo_cli.jobs.memory import most_replicas
 from fastvideo_cli.jobs.prepare import prepare, with_strategy
 from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
 from fastvideo_cli.jobs.resolve import resolve, resolve_layout
+from fastvideo_cli.jobs.stored_key import with_stored_key
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models import detect
 from fastvideo_cli.models.checkpoint import Checkpoint
@@ -36,10 +37,13 @@ from fastvideo_cli.weights.gates import has_gates
 from fastvideo_cli.weights.lora_alpha import fingerprint_loras
 from fastvideo_cli.weights.lora_files import with_configs
 from fastvideo_cli.weights.quantized import check_linear_precision
+from fastvideo_cli.weights.revised import folder_revisions, lora_revisions
+from fastvideo_cli.weights.single_file import with_scale_maps
 from fastvideo_cli.weights.spec import (
     FILE_SETTINGS,
     REPLACING_SETTINGS,
     Files,
+    expert_setting,
     file_sources,
     locate,
     read_weight_spec,
@@ -116,13 +120,15 @@ class Model:
             fingerprints["model"] = fingerprint_model(self.checkpoint)
         for setting, paths in self.files.items():
             fingerprint = fingerprint_loras if setting in LORA_SETTINGS else fingerprint_files
-            fingerprints[setting.replace("_path", "")] = fingerprint(paths)
-        return fingerprints
+            fingerprints[setting.replace("_path", "")] = fingerprint(with_scale_maps(paths))
+        replacements = {name: self.files.get(REPLACING_SETTINGS[name], []) for name in self.replaced}
+        loras = {name: self.files.get(expert_setting("lora_path", name), []) for name in self.family.experts}
+        return fingerprints | folder_revisions(self.checkpoint, replacements) | lora_revisions(loras)
 
     @cached_property
     def input_files(self) -> list[Path]:
         """Those that all videos share."""
-        named = files_in(with_configs(path for paths in self.files.values() for path in paths))
+        named = files_in(with_configs(path for paths in self.files.values() for path in with_scale_maps(paths)))
         batch = self.overrides.get("jobs") or self.overrides.get("prompt_txt")
         batch_files = ["/dev/stdin" if batch == STANDARD_STREAM else batch] if batch else []
         texts = map(Path, [*self.overrides.get("config_files", ()), *batch_files])
@@ -154,7 +160,7 @@ class Model:
         job = prepare(merged, self.family, fingerprints, self.dry, in_memory, self.fetch_image)
         if replaced := replaced_by(job.settings):
             check_inputs_survive(replaced, file_ids([*self.input_files, *read_by(job.settings)]))
-        return replace(job, loras=tuple(loras.added))
+        return with_stored_key(replace(job, loras=tuple(loras.added)))
 
     def typical_job(self) -> Job:
         """Return a job with the settings of the load and no inputs, to estimate memory by."""

@@ -80,7 +80,7 @@ def prepare(
     check_footage(settings)
     family.check(settings)  # again, since it may have fewer frames now
     fingerprints = weights | strategy_fingerprint | files.fingerprints | family.revisions(settings)
-    job = Job(settings, strategy, inputs, fingerprints)
+    job = Job(settings, strategy, inputs, fingerprints, recorded_run=overrides.get("recorded_run"))
 
     if settings.prompt_at and prompts_by_part(settings, job.parts(family))[0] != settings.prompt:
         warn("The first --prompt-at takes the place of --prompt.")

@@ -5,19 +5,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fastvideo_cli.messages import Cancelled, RunError, warn
 from fastvideo_cli.outputs.files import writing
+from fastvideo_cli.outputs.locks import try_lock
 from fastvideo_cli.outputs.target import Target, find_target, first_release_workspace, named_file, workspace
 from fastvideo_cli.settings.schema import Settings
+
+LOCK_SECONDS = 1  # long enough for a run that has just taken a lock to say who it is
 
 
 def _take_over_earlier_journal(video: Path, key: str) -> None:
     earlier, folder = first_release_workspace(video), workspace(video)
-    if not folder.exists() and (earlier / f"{key}.owner").exists():
-        with suppress(Timeout), FileLock(earlier / "lock", timeout=0):
+    if not folder.exists() and (earlier / f"{key}.owner").exists() and (lock := try_lock(earlier, seconds=0)):
+        try:
             earlier.rename(folder)
+        finally:
+            lock.release()
+
+
+def _owners(folder: Path) -> set[str]:
+    return {path.stem for path in folder.glob("*.owner")}
+
+
+def _remove_what_is_left(folder: Path, key: str) -> None:
+    """A run that is killed just after it has finished leaves its workspace."""
+    with suppress(OSError):
+        if folder.exists() and _owners(folder) <= {key} and (lock := try_lock(folder, seconds=0)):
+            shutil.rmtree(folder, ignore_errors=True)
+            lock.release()
 
 
 @contextmanager
@@ -32,34 +47,45 @@ def _removed_when_done(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def claim(settings: Settings, key: str) -> Iterator[Target]:
-    """The target, locked against other runs. Its workspace is removed once the video is safe or cancelled."""
+def claim(settings: Settings, key: str, may_wait: bool = False) -> Iterator[Target]:
+    """The target, locked against other runs. Its workspace is removed once the video is safe or cancelled.
+
+    If another run is making this very video, `may_wait` waits for that one, and takes over if it stops.
+    """
+    has_waited = False
     while not (target := find_target(settings, key)).finished:
         folder = workspace(target.video)
         with writing(target.video):
             _take_over_earlier_journal(target.video, key)
-            folder.mkdir(parents=True, exist_ok=True)
-        owner = folder / f"{key}.owner"
-        lock = FileLock(folder / "lock", thread_local=False)  # another thread may finish the file
-        try:
-            lock.acquire(timeout=1)  # long enough for a run that has just taken it to say who it is
-        except Timeout:
-            if owner.exists() or named_file(settings.output_path):
-                raise RunError(f"Another run is making {target.video} now.") from None
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                lock = try_lock(folder, LOCK_SECONDS)
+            except (FileNotFoundError, FileExistsError):
+                if not target.video.parent.is_dir() or folder.is_symlink() or folder.is_file():
+                    raise
+                continue  # a run that has just ended removed the folder
+        if lock is None:
+            owners = _owners(folder)
+            if key in owners and may_wait:
+                if not has_waited:
+                    warn(f"Waiting for another run, which is making {target.video}.")
+                has_waited = True
+            elif key in owners or (owners and named_file(settings.output_path)):
+                raise RunError(f"Another run is making {target.video} now.")
             continue
         try:
             # The run that held the lock before may have finished this video, or taken its name.
             if folder.exists() and find_target(settings, key) == target:
                 with writing(target.video):
-                    owner.touch()
+                    (folder / f"{key}.owner").touch()
                 if target.passed_over:
                     warn(f"{target.passed_over}. It is kept, and this video becomes {target.video.name}.")
                 with _removed_when_done(folder):
                     yield target
                 return
+            if not _owners(folder):  # so it is only what this run made in order to lock it
+                shutil.rmtree(folder, ignore_errors=True)
         finally:
             lock.release()
-    if (workspace(target.video) / f"{key}.owner").exists():  # a run was killed just after it finished
-        with suppress(Timeout), FileLock(workspace(target.video) / "lock", timeout=0):
-            shutil.rmtree(workspace(target.video), ignore_errors=True)
+    _remove_what_is_left(workspace(target.video), key)
     yield target

@@ -38,6 +38,10 @@ def first_release_workspace(video: Path) -> Path:
     return _hidden_folder(video, video.stem.casefold())
 
 
+def has_journal(video: Path, key: str) -> bool:
+    return any((folder / f"{key}.owner").exists() for folder in (workspace(video), first_release_workspace(video)))
+
+
 def named_file(output_path: str) -> Path | None:
     """None for a folder."""
     if output_path == STANDARD_STREAM:

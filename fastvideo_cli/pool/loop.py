@@ -76,7 +76,7 @@ def _land(request: Request, landing: Landing) -> Done | Failed:
 def make_job(engine: Engine, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Landing:
     emit = with_place(request, emit)
     with notices_as_events(request.id, emit):
-        job = request.job or engine.mesh.replica.run_on_rank0(lambda: request.prepare(engine.model))
+        job = engine.mesh.replica.run_on_rank0(lambda: request.prepare(engine.model))
     return engine.make(job, emit, is_cancelled)
 
 

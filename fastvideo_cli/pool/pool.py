@@ -68,8 +68,9 @@ class Pool:
         """
         with notices_as_events(request.id, with_place(request, emit)):
             job = request.prepare(self.model)
+        prepared = replace(request, job=job, files={}, inputs_version=None)
         with self._alone_with(job.key):
-            outcome = self._run_prepared(replace(request, job=job, files={}), emit, is_cancelled, on_landing)
+            outcome = self._run_prepared(prepared, emit, is_cancelled, on_landing)
         if isinstance(outcome, Done):
             return outcome
         if outcome.cancelled:

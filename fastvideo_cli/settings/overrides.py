@@ -13,6 +13,7 @@ Overrides = dict[str, Any]  # by setting; None resets what an earlier source set
 NOT_SETTINGS = (
     "preset_size",  # a preset's height and width, which an input image may reshape
     "recorded_inputs",  # the fingerprints in a record that is used as a config
+    "recorded_run",  # that record's `RecordedRun`
     "was_compiled",  # whether that record's video was
     "gpu_dtypes",  # from the model's entry in configs/models.yaml
     "former_defaults",  # likewise

@@ -17,6 +17,7 @@ from fastvideo_cli.settings.hints import nearest
 from fastvideo_cli.settings.overrides import AddOn, Overrides, as_preset, merge
 from fastvideo_cli.settings.reading import read_overrides, read_value
 from fastvideo_cli.settings.recognise import KnownModel, recognise
+from fastvideo_cli.settings.recorded_run import RecordedRun
 from fastvideo_cli.settings.schema import Settings, incidental
 
 CONFIGS = Path(str(files("fastvideo_cli.configs")))
@@ -64,7 +65,11 @@ def _read_record(record: dict[str, Any], path: Path) -> Overrides:
     fingerprints = record.get("fingerprints")
     recorded_inputs = fingerprints.to_dict() if isinstance(fingerprints, Pairs) else {}
     was_compiled = read_value("compile", record["settings"].to_dict().get("compile"), f"{path}: compile")
-    facts = {"recorded_inputs": recorded_inputs, "was_compiled": was_compiled or None}
+    facts = {
+        "recorded_inputs": recorded_inputs,
+        "recorded_run": RecordedRun.of(record),
+        "was_compiled": was_compiled or None,
+    }
     return _defaults_of_newer_settings(recorded) | recorded | facts
 
 

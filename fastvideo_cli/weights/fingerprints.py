@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fastvideo_cli.models.checkpoint import Checkpoint, components_of
+from fastvideo_cli.weights.content_hash import content_hash
 
 DIGEST_LENGTH = 32
 SAMPLES = 2048
 SAMPLE_BYTES = 4096
+MIN_SAMPLED_BYTES = SAMPLES * (SAMPLE_BYTES + 1)  # the samples of a smaller file leave no gaps
 SEPARATOR = "+"
 
 
@@ -26,9 +28,21 @@ def file_version(path: str | Path) -> tuple[int, int, int] | None:
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:
-    """A hash of sizes and contents. A file over 8 MiB is sampled evenly, so that 60 GB take a moment."""
+    """Return a hash of the files' sizes and samples, and then one of the whole contents that the samples do not cover.
+
+    The first is all that older records have, and it tells which files they were made from.
+    """
+    files = list(files_in(paths))
+    sampled = _hash_samples(files)
+    large = [path for path in files if path.stat().st_size >= MIN_SAMPLED_BYTES]
+    if not large:
+        return sampled
+    return sampled + SEPARATOR + digest("".join(map(content_hash, large)).encode())
+
+
+def _hash_samples(files: Iterable[Path]) -> str:
     total = hashlib.sha256()
-    for path in files_in(paths):
+    for path in files:
         size = path.stat().st_size
         total.update(f"{size}:".encode())
         stride = max(SAMPLE_BYTES, size // SAMPLES)

@@ -1,0 +1,40 @@
+"""What a record says of the run that made it, beside its settings."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from fastvideo_cli.settings.documents import Pairs
+
+
+class RecordedRun(NamedTuple):
+    key: str
+    latents: str | None  # their hash, which the first release's records lack
+    circumstances: dict[str, str]
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> "RecordedRun":
+        return cls(str(record.get("key")), record.get("latents"), circumstances(record))
+
+
+def circumstances(record: Mapping[str, Any]) -> dict[str, str]:
+    """Return what may change a video without changing its key, by its name in a message."""
+    values = {
+        **{f"the version of {name}": version for name, version in _section(record, "versions").items()},
+        "the device": record.get("device"),
+        **_section(record, "layout"),
+        "the attention backend": _section(record, "attention").get("backend"),
+        "the density": _section(record, "attention").get("density"),
+        "compile": _section(record, "settings").get("compile"),
+    }
+    return {name: _as_written(value) for name, value in values.items() if value is not None}
+
+
+def _section(record: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = record.get(name)
+    if isinstance(section, Pairs):
+        return section.to_dict()
+    return section if isinstance(section, dict) else {}
+
+
+def _as_written(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
