@@ -136,6 +136,17 @@ def test_each_stored_format_opens_whole(version):
     assert query(PATH, "PRAGMA user_version") == [(2,)]
 
 
+def test_an_upgrade_after_a_kill_keeps_what_only_the_log_holds():
+    PATH.parent.mkdir()
+    shutil.copy(STORED / "jobs-1.sqlite3", "running.sqlite3")
+    with closing(sqlite3.connect("running.sqlite3")) as running:
+        running.executescript("PRAGMA journal_mode = WAL; UPDATE jobs SET status = 'queued';")
+        for suffix in ("", "-wal", "-shm"):
+            shutil.copy(f"running.sqlite3{suffix}", f"{PATH}{suffix}")
+    with closing(Store(PATH.parent)) as store:
+        assert store.queue_lengths() == {"demo": 3}
+
+
 def test_an_upgrade_wipes_the_uploads_that_format_1_deleted():
     PATH.parent.mkdir()
     shutil.copy(STORED / "jobs-1.sqlite3", PATH)
