@@ -118,7 +118,7 @@ def compare_records(first: Path, second: Path) -> dict[str, tuple[Any, Any]] | N
 
 def write_side_by_side(first: Path, second: Path, path: Path) -> None:
     with av.open(str(first.absolute())) as container:
-        fps = round(container.streams.video[0].average_rate or FALLBACK_FPS)
+        fps = float(container.streams.video[0].average_rate or FALLBACK_FPS)
     frames = []
     for pair in _frame_pairs(first, second):
         left, right = (torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in pair)

@@ -127,7 +127,7 @@ def load_stock(source: Path, family: Family, job: Job, placement: Placement, dev
 
 class StockVideo(NamedTuple):
     frames: Any  # as the pipeline gives them by default: an array, or images
-    fps: int
+    fps: float
     sound: torch.Tensor | None = None
     sample_rate: int | None = None
 

@@ -20,11 +20,11 @@ SHORTEST_MILLISECONDS, DEFAULT_MILLISECONDS = 10, 100
 class Animation(StoredClip):
     """It plays once, whatever its loop count."""
 
-    def frames(self, fps: int, first: int, count: int) -> Iterator[Image.Image]:
+    def frames(self, fps: float, first: int, count: int) -> Iterator[Image.Image]:
         for frame in islice(at_ticks(self._with_ends(), fps, self.start + first / fps), count):
             yield images.as_shown(frame.copy(), self.source, self.flatten)
 
-    def survey(self, fps: int, count: int) -> Survey:
+    def survey(self, fps: float, count: int) -> Survey:
         ends: list[float] = []
 
         def noting_ends() -> Iterator[tuple[None, float]]:

@@ -37,16 +37,16 @@ class Clip(Protocol):
     @property
     def start(self) -> float: ...
 
-    def frames(self, fps: int, first: int, count: int) -> Iterator[Image]:
+    def frames(self, fps: float, first: int, count: int) -> Iterator[Image]:
         """Upright, in RGB and at their own size. There are fewer if the clip ends."""
 
-    def survey(self, fps: int, count: int) -> Survey:
+    def survey(self, fps: float, count: int) -> Survey:
         """Read up to `count` frames, to find out early whether they can be."""
 
     def sound(self, start: float, seconds: float, rate: int) -> np.ndarray:
         """`[2, samples]` in fp32, silent where the clip has none."""
 
-    def fingerprint(self, fps: int, count: int) -> str: ...
+    def fingerprint(self, fps: float, count: int) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,20 @@ class FrameFolder:
     start: float  # in seconds
     flatten: images.Flatten = images.on_white
 
-    def frames(self, fps: int, first: int, count: int) -> Iterator[Image]:
+    def frames(self, fps: float, first: int, count: int) -> Iterator[Image]:
         for path in islice(self._files(fps), first, first + count):
             yield images.open_image(downloads.fetch(str(path)), str(path), self.flatten)
 
-    def survey(self, fps: int, count: int) -> Survey:
+    def survey(self, fps: float, count: int) -> Survey:
         return Survey(frames=sum(1 for _ in self.frames(fps, 0, count)))
 
     def sound(self, start: float, seconds: float, rate: int) -> np.ndarray:
         return np.zeros((2, round(seconds * rate)), np.float32)
 
-    def fingerprint(self, fps: int, count: int) -> str:
+    def fingerprint(self, fps: float, count: int) -> str:
         return fingerprint_files(self._files(fps)[:count])
 
-    def _files(self, fps: int) -> list[Path]:
+    def _files(self, fps: float) -> list[Path]:
         files = frame_files(Path(self.source))
         if not files:
             raise InputError(f"The folder {self.source} has no PNG, JPEG or WebP frames.")

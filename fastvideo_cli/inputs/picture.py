@@ -38,7 +38,7 @@ class Picture:
     max_pixels: int  # that it decodes
     is_damaged: bool = False  # in what has been read
 
-    def at_rate(self, fps: int, start: float) -> Iterator[av.VideoFrame]:
+    def at_rate(self, fps: float, start: float) -> Iterator[av.VideoFrame]:
         """The frame that is on the screen at each tick. So frames repeat or drop out, whatever their own timing."""
         begin = origin(self.stream) + start
         can_seek = start > 0 and self.container.format.name not in NOT_SEEKABLE
@@ -90,7 +90,7 @@ def count_pixels(so_far: int, size: tuple[int, int], limit: int, source: str) ->
     return pixels
 
 
-def at_ticks(with_ends: Iterator[tuple[Frame, float]], fps: int, begin: float) -> Iterator[Frame]:
+def at_ticks(with_ends: Iterator[tuple[Frame, float]], fps: float, begin: float) -> Iterator[Frame]:
     """Yield the frame that is on the screen at each tick from `begin`, given the time at which each one leaves it."""
     tick = 0
     for frame, end in with_ends:

@@ -54,7 +54,7 @@ class StoredClip:
     def max_pixels(self) -> int:
         return MAX_DECODED_PIXELS if self.data is None else MAX_DECODED_PIXELS_FROM_BYTES
 
-    def fingerprint(self, fps: int, count: int) -> str:
+    def fingerprint(self, fps: float, count: int) -> str:
         if self.data is None:
             return fingerprint_files([Path(self.source)])
         return digest(self.data)
@@ -75,12 +75,12 @@ class StoredClip:
 
 @dataclass(frozen=True)
 class VideoFile(StoredClip):
-    def frames(self, fps: int, first: int, count: int) -> Iterator[Image.Image]:
+    def frames(self, fps: float, first: int, count: int) -> Iterator[Image.Image]:
         with self._open() as (container, stream):
             for frame in islice(self._picture(container, stream).at_rate(fps, self.start + first / fps), count):
                 yield self.flatten(as_shown(frame, stream))
 
-    def survey(self, fps: int, count: int) -> Survey:
+    def survey(self, fps: float, count: int) -> Survey:
         with self._open() as (container, stream), self.open_bytes() as file:
             picture = self._picture(container, stream)
             frames = 0

@@ -91,7 +91,7 @@ class InputFiles:
         has_sound = bool(soundtrack) or extended.has_sound
         return settings, Inputs(fitted, self._references, dict(self._clips), extended.frames, soundtrack, has_sound)
 
-    def _open(self, setting: str, source: str, start: float, fps: int) -> None:
+    def _open(self, setting: str, source: str, start: float, fps: float) -> None:
         name = setting.removesuffix("_path")
         self._sources[name] = without_credentials(source)
         flatten = images.keep_alpha if name == "mask" else images.on_white
@@ -109,7 +109,7 @@ class InputFiles:
             self._note_mask(reading)
             self._stills[name] = reading.flatten(still)
 
-    def _add_clip(self, name: str, clip: AnyClip, fps: int) -> None:
+    def _add_clip(self, name: str, clip: AnyClip, fps: float) -> None:
         first_frame = next(clip.frames(fps, first=0, count=1), None)
         if first_frame is None:
             problem = f"ends before --video-start {clip.start:g}" if clip.start else "has no frames, or is damaged"
@@ -163,7 +163,7 @@ class InputFiles:
 
     def _survey(self, name: str, settings: Settings) -> Survey:
         clip, fps = self._clips[name], settings.fps
-        most = MAX_EXTENDED_SECONDS * fps if name == "extend" else settings.made_frames
+        most = round(MAX_EXTENDED_SECONDS * fps) if name == "extend" else settings.made_frames
         self.fingerprints[name] = clip.fingerprint(fps, most)
         # One more than can be used shows whether the clip goes on.
         survey = _cached_survey((self.fingerprints[name], clip.start, fps, most), clip.survey, fps, most + 1)
@@ -173,7 +173,7 @@ class InputFiles:
                 "--video-start leaves out its beginning."
             )
         if survey.own_rate and abs(survey.own_rate / fps - 1) > NOTICEABLE_RATE_CHANGE:
-            warn(f"{clip.source} is resampled from {survey.own_rate:.4g} frames a second to {fps}, which --fps sets.")
+            warn(f"{clip.source} is resampled from {survey.own_rate:.4g} frames a second to {fps:g}, which --fps sets.")
         if survey.is_damaged:
             end = clip.start + min(survey.frames, most) / fps
             warn(
@@ -186,13 +186,13 @@ class InputFiles:
 
 
 @cached(LRUCache(64), key=lambda key, *_: key, lock=Lock())
-def _cached_survey(_key: object, survey: Callable[[int, int], Survey], fps: int, count: int) -> Survey:
+def _cached_survey(_key: object, survey: Callable[[float, int], Survey], fps: float, count: int) -> Survey:
     """A batch may name one video in every row."""
     return survey(fps, count)
 
 
 @cached(LRUCache(64), key=lambda key, *_: key, lock=Lock())
-def _cached_mask_reading(_key: object, clip: Clip, fps: int, count: int) -> MaskReading:
+def _cached_mask_reading(_key: object, clip: Clip, fps: float, count: int) -> MaskReading:
     return read_mask(clip.frames(fps, 0, count), clip.source)
 
 
@@ -236,7 +236,7 @@ def _as_reference(image: Image, source: str) -> Image:
 def _within(available: int, source: str, settings: Settings, family: Family) -> Settings:
     if available >= settings.made_frames:
         return settings
-    has = f"{source} has {available} frame(s) at {settings.fps} a second"
+    has = f"{source} has {available} frame(s) at {settings.fps:g} a second"
     frames = family.frame_counts(from_video=bool(settings.video_path)).at_most(available)
     if settings.segments > 1 or frames < 1:
         raise InputError(f"{has}, and this video needs {settings.made_frames}.")

@@ -17,7 +17,7 @@ class Sound(NamedTuple):
     def seconds(self) -> float:
         return self.samples.shape[1] / self.rate
 
-    def of_frames(self, first: int, count: int, fps: int) -> "Sound":
+    def of_frames(self, first: int, count: int, fps: float) -> "Sound":
         """What is heard while those frames show. Past its end, that is silence."""
         start, stop = (round(frame * self.rate / fps) for frame in (first, first + count))
         heard = self.samples[:, start:stop]

@@ -14,6 +14,7 @@ from torch import Tensor
 from fastvideo_cli.outputs.formats import FORMATS, Format, suffix_format
 from fastvideo_cli.outputs.record import read_record
 from fastvideo_cli.outputs.sound import Sound
+from fastvideo_cli.settings.values import exact_rate
 
 BT709 = 1  # its number among primaries, transfer curves and matrices alike
 OPUS_RATE = 48_000
@@ -23,11 +24,12 @@ SOUND_BIT_RATE = 192_000
 class VideoWriter:
     """The first frames decide the size, and whether there is sound."""
 
-    def __init__(self, url: str, name: str, fps: int, crf: int, format: Format | None = None) -> None:
+    def __init__(self, url: str, name: str, fps: float, crf: int, format: Format | None = None) -> None:
         """`url` is FFmpeg's: an absolute path, or `pipe:` and a file descriptor. `name` is the format's."""
         self._format = format or FORMATS[name]
         self._container = av.open(url, "w", format=name, options=dict(self._format.container_options))
         self._fps = fps
+        self._rate = exact_rate(fps)
         self._crf = crf
         self._picture: av.VideoStream | None = None
         self._sound: av.AudioStream | None = None
@@ -57,7 +59,7 @@ class VideoWriter:
     def _add_picture(self, height: int, width: int) -> av.VideoStream:
         format = self._format
         quality = format.quality(self._crf) if format.quality else {}
-        stream = self._container.add_stream(format.codec, rate=self._fps, options={**format.codec_options, **quality})
+        stream = self._container.add_stream(format.codec, rate=self._rate, options={**format.codec_options, **quality})
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width = height, width
         stream.pix_fmt = format.pixels
@@ -80,7 +82,7 @@ class VideoWriter:
 
     def _write_frame(self, stream: av.VideoStream, pixels: np.ndarray) -> None:
         frame = _in_pixel_format(pixels, self._format.pixels)
-        frame.pts, frame.time_base, frame.duration = self._frames, Fraction(1, self._fps), 1
+        frame.pts, frame.time_base, frame.duration = self._frames, 1 / self._rate, 1
         self._frames += 1
         self._container.mux(stream.encode(frame))
 
@@ -109,7 +111,7 @@ def _with_palette(image: Image.Image) -> av.VideoFrame:
     return av.VideoFrame.from_ndarray((np.asarray(indexed), argb), format="pal8")  # type: ignore[arg-type]
 
 
-def write_mp4(path: Path, frames: Tensor, fps: int, crf: int, sound: Sound | None = None) -> None:
+def write_mp4(path: Path, frames: Tensor, fps: float, crf: int, sound: Sound | None = None) -> None:
     with closing(VideoWriter(str(path.absolute()), "mp4", fps, crf)) as writer:
         writer.write(frames, sound)
         writer.finish()

@@ -25,6 +25,7 @@ from fastvideo_cli.settings.values import (
     PathsOrNames,
     Precision,
     PromptChanges,
+    Rate,
     Size,
     Steps,
     Template,
@@ -252,7 +253,7 @@ class Output(SettingsGroup):
     output_format: OutputFormat | None = setting(
         None, "mp4|webm|mov|gif|webp", "For a folder. mov is ProRes. Default: mp4.", INCIDENTAL
     )
-    fps: Count = setting(..., "N", "Frames per second.", le=1000)
+    fps: Rate = setting(..., "N", "Frames per second, like 24 or 29.97.")
     crf: Integer = setting(18, "N", "Quality, from 1 (best) to 51. Default: 18.", ge=1, le=51)
     save_latents: OutputPath | None = setting(None, "FILE", "Also write the latents, as safetensors.", INCIDENTAL)
     save_frames: OutputPath | None = setting(None, "FOLDER", "Also write the frames, as lossless PNGs.", INCIDENTAL)

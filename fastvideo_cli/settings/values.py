@@ -6,6 +6,7 @@ A validator that returns a value of another type unchanged leaves it for pydanti
 import os
 import re
 from collections.abc import Mapping
+from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
 from string import Formatter
@@ -18,6 +19,8 @@ from fastvideo_cli.settings.documents import Pairs
 
 STANDARD_STREAM = "-"  # in place of a path: standard input or output
 WITH_CREDENTIALS = "with credentials"  # the context of a dump that keeps URLs whole
+MAX_FPS = 1000
+NTSC = Fraction(1000, 1001)  # of a whole frame rate
 FormatName = Literal["mp4", "webm", "mov", "gif", "webp"]
 
 
@@ -121,7 +124,27 @@ def _size(value: object) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
-def frames_of_seconds(seconds: float, fps: int, segments: int) -> int:
+def exact_rate(fps: float) -> Fraction:
+    """Return the frame rate as the fraction that a file holds."""
+    return Fraction(fps).limit_denominator(NTSC.denominator)
+
+
+def _rate(value: object) -> float:
+    """Take `24`, `12.5`, `29.97` and `30000/1001`. A whole rate is an int, as keys and records have it."""
+    numerator, slash, denominator = str(value).partition("/")
+    try:
+        fps = float(numerator) / float(denominator if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        fps = 0
+    if not 1 <= fps <= MAX_FPS:
+        raise ValueError(f"needs a number from 1 to {MAX_FPS}, like 24, 29.97 or 30000/1001")
+    nominal = round(fps / NTSC)
+    is_ntsc = nominal % 6 == 0 and abs(fps - nominal * NTSC) < 0.005  # 23.976 is also written 23.98
+    rate = nominal * NTSC if is_ntsc else exact_rate(fps)
+    return int(rate) if rate.denominator == 1 else float(rate)
+
+
+def frames_of_seconds(seconds: float, fps: float, segments: int) -> int:
     """Of each segment. They count from the first frame to the last, so 5 seconds at 16 a second are Wan's 81 frames."""
     return round(seconds * fps / segments) + 1
 
@@ -213,6 +236,7 @@ OutputFormat = Annotated[FormatName, BeforeValidator(_format_name)]
 Integer = Annotated[int, BeforeValidator(_not_a_bool)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
 Number = Annotated[float, BeforeValidator(_not_a_bool), AfterValidator(_finite)]
+Rate = Annotated[int | float, BeforeValidator(_rate)]
 Text = Annotated[str, Field(max_length=100_000), BeforeValidator(_text)]
 FilePath = Annotated[str, BeforeValidator(_path)]
 PathOrName = Annotated[str, Field(min_length=1), BeforeValidator(_path_or_name)]

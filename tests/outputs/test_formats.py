@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +14,11 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.fragments import fragment_writer
 from fastvideo_cli.outputs.sound import Sound
 from fastvideo_cli.outputs.video import read_frames
+from fastvideo_cli.settings.reading import read_value
 from tests.support.oracle import BASE
 from tests.support.variants import SMALL, VARIANTS
 from tests.support.videos import numbered_frames, numbers, read_sound, write_video
@@ -115,3 +118,29 @@ def test_a_streams_sound_is_on_time(rate):
     assert read_sound("x.mp4")[0][0].argmax() == rate // 2
     with av.open("x.mp4") as container:
         assert [frame.time for frame in container.decode(video=0)] == [index / 16 for index in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("typed", "rate"),
+    [("29.97", "30000/1001"), ("30000/1001", "30000/1001"), (23.98, "24000/1001"), ("12.5", "25/2"), ("30.0", "30")],
+)
+def test_a_rate_is_read_as_its_fraction_and_a_whole_one_stays_an_int(typed, rate):
+    fps = read_value("fps", typed, "--fps")
+    assert json.dumps(fps) == (rate if rate.isdigit() else repr(float(Fraction(rate))))
+    assert read_value("fps", json.dumps(fps), "a record") == fps
+
+
+@pytest.mark.parametrize("typed", ["0", "1001", "nan", "1/0", "30/", "29,97", True])
+def test_what_is_no_rate_is_refused(typed):
+    with pytest.raises(InputError, match="from 1 to 1000"):
+        read_value("fps", typed, "--fps")
+
+
+@pytest.mark.parametrize("name", ["x.mp4", "x.mov", "x.webm"])
+def test_a_file_has_the_exact_ntsc_rate_and_its_record_replays(fastvideo, name):
+    fastvideo("generate", **DEMO | {"fps": 29.97}, output_path=name)
+    with av.open(name) as container:
+        assert container.streams.video[0].guessed_rate == Fraction(30000, 1001)
+    made = Path(name).stat().st_mtime_ns
+    fastvideo("generate", config=next(Path().glob("x*.json")), output_path=name)
+    assert Path(name).stat().st_mtime_ns == made
