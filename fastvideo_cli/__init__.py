@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fastvideo_cli.api.accelerate import accelerate_pipeline
     from fastvideo_cli.api.generator import VideoGenerator
+    from fastvideo_cli.api.sampling_param import SamplingParam
 
-__all__ = ["VideoGenerator", "accelerate_pipeline"]
+__all__ = ["SamplingParam", "VideoGenerator", "accelerate_pipeline"]
 
 # Imported on first use, so that `fastvideo --help` does not wait for torch.
-_MODULES = {"VideoGenerator": "generator", "accelerate_pipeline": "accelerate"}
+_MODULES = {"SamplingParam": "sampling_param", "VideoGenerator": "generator", "accelerate_pipeline": "accelerate"}
 
 
 def __getattr__(name: str) -> object:

@@ -15,6 +15,7 @@ from PIL.Image import Image
 from fastvideo_cli.api.job import OnStep, VideoJob
 from fastvideo_cli.api.queue import JobQueue
 from fastvideo_cli.api.ranks import LocalRank, PooledRanks, Task
+from fastvideo_cli.api.sampling_param import with_sampling_param
 from fastvideo_cli.api.video import Video, video_of
 from fastvideo_cli.engine.engine import Engine
 from fastvideo_cli.engine.events import Done
@@ -96,6 +97,7 @@ class VideoGenerator:
 
         Leaving the loop stops the work. A file is written only if this call names an `output_path`.
         """
+        settings = with_sampling_param(settings)
         writes_file = settings.pop("save_video", settings.get("output_path") is not None)
         _check_save_video(writes_file, settings)
         wanted = Wanted(file=bool(writes_file), stream=True, on_every_rank=self._jobs.ranks.has_peers)
@@ -107,6 +109,8 @@ class VideoGenerator:
         self._jobs.close()
         gc.collect()  # hooks tie the model's modules into cycles
         release_cached_memory()
+
+    shutdown = close  # FastVideo's name
 
     def __enter__(self) -> Self:
         return self
@@ -128,13 +132,13 @@ class VideoGenerator:
     def _video_job(
         self, prompt: str | None, on_step: OnStep | None, save_video: bool, settings: dict[str, object]
     ) -> VideoJob[Video]:
-        _check_save_video(save_video, settings)
+        _check_save_video(save_video, with_sampling_param(settings))
         request = self._request(prompt, settings, Wanted(file=save_video, frames=True))
         # The job holds `self` until it ends, so a generator is not closed for being out of use while it has work.
         return VideoJob(Task(request, lambda done: video_of(self._announce(done))), on_step)
 
     def _request(self, prompt: str | None, settings: dict[str, object], wanted: Wanted) -> Request:
-        overrides, files = _read_settings({"prompt": prompt, **settings})
+        overrides, files = _read_settings(with_sampling_param({"prompt": prompt, **settings}))
         _refuse_batches(overrides)
         request = Request(0, overrides)
         if "output_name" in overrides | self._model.overrides:

@@ -32,7 +32,11 @@ def resolve_machine(overrides: Overrides) -> Overrides:
     device = overrides.get("device", "auto")
     if device == "auto":
         device = devices.default_device()
-    return _default_dtypes(overrides, device) | overrides | {"device": device, "num_gpus": count_ranks(overrides)}
+    machine = {"device": device, "num_gpus": count_ranks(overrides)}
+    if machine["num_gpus"] == 1 and overrides.get("shard_weights"):  # as FastVideo's examples ask on any number of GPUs
+        notice("--shard-weights has no effect on a single rank, which keeps all of the weights.")
+        machine["shard_weights"] = False
+    return _default_dtypes(overrides, device) | overrides | machine
 
 
 def resolve_layout(overrides: Overrides, family: Family) -> Overrides:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from fastvideo_cli import VideoGenerator
+from fastvideo_cli import SamplingParam, VideoGenerator
 from fastvideo_cli.cli import progress
 from fastvideo_cli.engine.events import Step
 from fastvideo_cli.messages import InputError
@@ -172,6 +172,26 @@ def test_a_containers_single_rank_starts_its_own_ranks(generate, monkeypatch):
     assert record(generate(num_gpus=2).stdout.strip())["layout"]["num_gpus"] == 2
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
     assert "torchrun started 1 rank(s)" in generate(num_gpus=2, status=2).stderr
+
+
+def test_a_script_for_fastvideo_runs_with_only_its_import_changed(model):
+    generator = VideoGenerator.from_pretrained(
+        model(), num_gpus=1, use_fsdp_inference=True, pin_cpu_memory=True, **TINY
+    )
+    gathered = SamplingParam.from_pretrained(model())
+    gathered.num_frames, gathered.seed, gathered.prompt = 5, 1, "a cat"
+    video = generator.generate_video(sampling_param=gathered, output_path="samples", save_video=True, seed=2)
+    made = record(video)["settings"]
+    assert (made["num_frames"], made["seed"], made["prompt"]) == (5, 2, "a cat")
+
+    gathered.image_strength = 0.8
+    with pytest.raises(InputError, match="image_strength"):
+        generator.generate("a fox", sampling_param=gathered)
+    with pytest.raises(InputError, match="should be a fastvideo_cli"):
+        generator.generate("a fox", sampling_param={"seed": 1})
+    generator.shutdown()
+    with pytest.raises(RuntimeError, match="is closed"):
+        generator.generate("a fox")
 
 
 def test_fastvideos_names_work_in_python_files_and_rows(generate, model, caplog):
