@@ -157,7 +157,7 @@ class Model:
             per_video = {"output_format": None} | per_video
         merged = merge(self.overrides, per_video) | fixed | loras.settings
         fingerprints = self.fingerprints | loras.fingerprints
-        job = prepare(merged, self.family, fingerprints, self.dry, in_memory, self.fetch_image)
+        job = prepare(merged, self.family, fingerprints, self.dry, in_memory, self.fetch_image, self.checkpoint)
         if replaced := replaced_by(job.settings):
             check_inputs_survive(replaced, file_ids([*self.input_files, *read_by(job.settings)]))
         return with_stored_key(replace(job, loras=tuple(loras.added)))

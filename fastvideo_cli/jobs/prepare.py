@@ -15,6 +15,7 @@ from fastvideo_cli.jobs.parts import prompts_by_part
 from fastvideo_cli.jobs.resolve import resolve
 from fastvideo_cli.jobs.resolve_size import size_at_equal_area
 from fastvideo_cli.messages import InputError, flag, times, warn
+from fastvideo_cli.models.checkpoint import Checkpoint
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.outputs.formats import FORMATS, check_rate, format_of
 from fastvideo_cli.settings.corrections import correction
@@ -23,6 +24,7 @@ from fastvideo_cli.settings.revisions import PREFIX as REVISION_PREFIX
 from fastvideo_cli.settings.revisions import revised_since
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import digest, file_version, sampled_part
+from fastvideo_cli.weights.tokenizers import prompt_revisions
 
 LOW_FIRST_TIMESTEP = 500
 
@@ -64,6 +66,7 @@ def prepare(
     dry: bool = False,
     in_memory: Files | None = None,
     fetch_image: Fetch = fetch,
+    checkpoint: Checkpoint | None = None,
 ) -> Job:
     """`weights` holds the fingerprints of what the model is loaded from. A `dry` job does without the network."""
     if not overrides.get("prompt", "").strip():
@@ -80,6 +83,8 @@ def prepare(
     check_footage(settings)
     family.check(settings)  # again, since it may have fewer frames now
     fingerprints = weights | strategy_fingerprint | files.fingerprints | family.revisions(settings)
+    if checkpoint:
+        fingerprints |= prompt_revisions(checkpoint, _encoded_texts(settings), fetch=not dry)
     job = Job(settings, strategy, inputs, fingerprints, recorded_run=overrides.get("recorded_run"))
 
     if settings.prompt_at and prompts_by_part(settings, job.parts(family))[0] != settings.prompt:
@@ -93,6 +98,11 @@ def prepare(
     _warn_if_dense_after_all(job, family)
     _check_format_limits(job, family)
     return job
+
+
+def _encoded_texts(settings: Settings) -> list[str]:
+    negative = settings.negative_prompt if settings.guided else None
+    return [text for text in (settings.prompt, *(settings.prompt_at or ()), negative) if text]
 
 
 def _announce_corrections(settings: Settings, overrides: Overrides, family: Family, aspect: float | None) -> None:

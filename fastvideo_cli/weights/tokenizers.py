@@ -72,7 +72,7 @@ def prompt_revisions(checkpoint: Checkpoint, texts: Collection[str], fetch: bool
     name = f"{tokenizer.folder}/tokenizer.json"
     path = checkpoint.folder / name
     if checkpoint.revision and fetch and not path.is_file():  # so that the key is the same after the download
-        with suppress(EntryNotFoundError):
+        with suppress(EntryNotFoundError):  # which includes a Hub that cannot be reached
             hf_hub_download(checkpoint.source, name, revision=checkpoint.revision)
     unknown_id, known = _vocabulary(path, file_version(path))
     return {} if unknown_id == T5_UNKNOWN_ID or characters <= known else revision("reading unknown characters")

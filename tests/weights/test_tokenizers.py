@@ -9,6 +9,8 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, pre_tokenizers
 from transformers import LlamaTokenizerFast, T5TokenizerFast
 
 from fastvideo_cli import accelerate_pipeline
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.weights.components import load_small_component
@@ -38,6 +40,9 @@ def test_a_character_that_umt5_lacks_is_its_unknown_token(model):
     checkpoint = open_checkpoint("wan")
     assert prompt_revisions(checkpoint, [text], fetch=False)
     assert not prompt_revisions(checkpoint, ["a fox 狐"], fetch=False)
+    opened = Model.open(checkpoint, resolve_machine({"model_path": "wan", "prompt": "a fox"}))
+    for video in ({"prompt": text}, {"negative_prompt": text, "guidance_scale": 2.0}):
+        assert opened.job(video).fingerprints.keys() > opened.job({}).fingerprints.keys()
 
 
 def test_hunyuans_tokenizer_is_mended_or_refused(model):
