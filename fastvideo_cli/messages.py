@@ -75,10 +75,10 @@ def explain(error: Exception) -> Failure:
     if isinstance(error, Failure):
         return error
     text = str(error)
-    if isinstance(error, InputError):
-        return Failure(text, EXIT_BAD_INPUT)
     if isinstance(error, RunError | OSError):
         return Failure(text, EXIT_FAILURE)
+    if isinstance(error, InputError):
+        return Failure(text, EXIT_BAD_INPUT)
     if isinstance(error, RuntimeError) and GLOO_TIMEOUT.search(text):
         return Failure("A rank hangs: the others waited longer than --timeout for it, and have stopped.", LOST_PEER)
     if isinstance(error, RuntimeError) and CONNECTION_LOST.search(text):

@@ -14,6 +14,7 @@ from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.prepare import draw_seed
 from fastvideo_cli.jobs.protection import check_inputs_survive, file_ids, read_by, replaced_by
 from fastvideo_cli.messages import MAX_ERRORS, InputError, summarise_errors, warn
+from fastvideo_cli.models.checkpoint import HubDown
 from fastvideo_cli.outputs.files import is_one_name
 from fastvideo_cli.outputs.formats import suffix_format
 from fastvideo_cli.outputs.locks import is_locked
@@ -132,6 +133,8 @@ def check(requests: Iterable[Request], model: Model) -> Checked:
             key = job.key
             target = _find_target(job, key)
             names.claim(named_files(job.settings), request.place or "another video")
+        except HubDown:
+            raise
         except InputError as error:
             errors.append(request.with_place(str(error)))
             continue

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 
-from fastvideo_cli.messages import InputError
+from fastvideo_cli.messages import InputError, RunError
 from fastvideo_cli.models.causal_wan import with_stock_classes
 from fastvideo_cli.models.component import Component
 from fastvideo_cli.models.family import Configs
@@ -31,6 +31,10 @@ LAYOUT_HINT = "It must be in diffusers' layout, with a model_index.json; on the 
 
 class Unreachable(InputError):
     """The Hub cannot be reached, and its cache lacks the model."""
+
+
+class HubDown(Unreachable, RunError):
+    """That is not the user's doing, so the same command may work later."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,11 @@ def hub_error(source: str, error: Exception) -> InputError:
         return InputError(
             f"{source} is no folder here and no model on the Hub. For a private model, run `hf auth login`."
         )
+    if isinstance(error, errors.RemoteEntryNotFoundError | errors.RevisionNotFoundError):
+        return InputError(f"{source} is not on the Hub: its repository lacks that file or revision.")
     reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-    return Unreachable(f"{source} is not complete on this machine, and could not be fetched from the Hub: {reason}")
+    kind = Unreachable if constants.HF_HUB_OFFLINE else HubDown
+    return kind(f"{source} is not complete on this machine, and could not be fetched from the Hub: {reason}")
 
 
 def literal(files: Iterable[str]) -> list[str]:

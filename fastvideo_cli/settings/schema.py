@@ -82,7 +82,7 @@ class Footage(SettingsGroup):
 
 class Weights(SettingsGroup):
     lora_path: PathsOrNames | None = setting(
-        None, "FILE", "A LoRA: a file, its trainer's folder, or owner/repo/file on the Hub. Repeatable.", REPEATS
+        None, "FILE", "A LoRA: a file, its trainer's folder, or owner/repo[/file] on the Hub. Repeatable.", REPEATS
     )
     lora_scale: Numbers | None = setting(None, "X", "Its strength, once per LoRA. Default: 1.", REPEATS)
     lora_path_2: PathsOrNames | None = setting(None, "FILE", "A LoRA for the second expert. Repeatable.", REPEATS)

@@ -12,7 +12,7 @@ from huggingface_hub.file_download import DryRunFileInfo
 from fastvideo_cli.messages import InputError, notice
 from fastvideo_cli.models.checkpoint import WEIGHTED, Checkpoint, components_of, literal, read_json
 from fastvideo_cli.models.component import Component
-from fastvideo_cli.weights.lora_files import CONFIG_NAMES, WEIGHT_NAMES
+from fastvideo_cli.weights.lora_files import CONFIG_NAMES, WEIGHT_NAMES, lora_in
 from fastvideo_cli.weights.stored import find_weights
 
 SMALL_FILE_SUFFIXES = (".json", ".txt", ".model", ".jinja")  # configs, vocabularies and chat templates
@@ -85,6 +85,24 @@ def fetch_model(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
     # The weights come last, so that offline a model with all its weights is known to be complete.
     for names in (small_files, weight_files):
         snapshot_download(source, revision=revision, allow_patterns=literal(names))
+
+
+@ttl_cache(ttl=FILE_RECHECK_SECONDS)
+def lora_of_repository(repository: str) -> str:
+    """Return the name of the one LoRA in it. Without the Hub, that is the one that has been fetched."""
+    try:
+        names = [file.rfilename for file in model_info(repository).siblings or ()]
+    except Exception as error:  # the Hub's client raises its HTTP library's errors too
+        try:
+            return lora_in(Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))).name
+        except (OSError, InputError):
+            raise error from None
+    loras = [name for name in WEIGHT_NAMES if name in names][:1]
+    loras = loras or sorted(name for name in names if name.endswith(".safetensors"))
+    if len(loras) != 1:
+        example = f"{repository}/{loras[0]}" if loras else "owner/repo/name.safetensors"
+        raise InputError(f"{repository} holds {len(loras)} .safetensors files. Name one: {example}")
+    return loras[0]
 
 
 @ttl_cache(ttl=FILE_RECHECK_SECONDS)

@@ -17,7 +17,7 @@ from fastvideo_cli.weights import pickled
 from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
 from fastvideo_cli.weights.files import folder_weights
 from fastvideo_cli.weights.gates import add_gates, possible_gates, stored_gates
-from fastvideo_cli.weights.hub import fetch_file
+from fastvideo_cli.weights.hub import fetch_file, lora_of_repository
 from fastvideo_cli.weights.lora import Lora, all_deltas, read_lora
 from fastvideo_cli.weights.lora_experts import serves_second_too
 from fastvideo_cli.weights.lora_files import lora_in
@@ -40,6 +40,7 @@ HUB_FILE = re.compile(
     r"(?P<file>[^?]+)"
     r"(?:\?.*)?"
 )
+HUB_REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)/?")
 Files = dict[str, list[Path]]  # by setting
 
 
@@ -68,6 +69,8 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
     if Path(source).is_file():
         _check_suffix(source, source, setting)
         return Path(source)
+    if setting.startswith("lora") and (repository := _named_repository(source)):
+        return _locate_in_repository(repository, setting, fetch)
     on_hub = HUB_FILE.fullmatch(source)
     if not on_hub or _is_meant_as_local(source, on_hub):
         found = "a folder" if Path(source).is_dir() else "no such file exists"
@@ -83,6 +86,24 @@ def locate(source: str, setting: str, fetch: bool) -> Path | None:
         return _fetch_with_scales(on_hub["repository"], on_hub["file"], on_hub["revision"])
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
         raise hub_error(source, error) from None
+
+
+def _named_repository(source: str) -> str | None:
+    """Return the Hub repository that `source` is, unless it looks like a file's name or begins in a folder here."""
+    named = HUB_REPOSITORY.fullmatch(source)
+    looks_like_file = source.lower().endswith((".safetensors", ".gguf", *pickled.SUFFIXES))
+    return named["repository"] if named and not looks_like_file and not Path(source.split("/")[0]).is_dir() else None
+
+
+def _locate_in_repository(repository: str, setting: str, fetch: bool) -> Path | None:
+    if not fetch:
+        notice(f"Not checked: {repository}, which is on the Hub.")
+        return None
+    try:
+        name = lora_of_repository(repository)
+    except Exception as error:  # the Hub's client raises its HTTP library's errors too
+        raise hub_error(repository, error) from None
+    return locate(f"https://huggingface.co/{repository}/{name}", setting, fetch)
 
 
 def _is_meant_as_local(source: str, on_hub: re.Match[str]) -> bool:

@@ -9,9 +9,11 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import _http
 
+from fastvideo_cli.weights.hub import fetch_file, lora_of_repository
 from fastvideo_cli.weights.lora_files import config_beside
 from fastvideo_cli.weights.spec import locate
 from tests.support.oracle import BASE, error, ours, stock, stock_pipeline
+from tests.support.weight_files import write_lora
 
 httpx = getattr(_http, "httpx2", None) or _http.httpx  # whichever this release of the client is built on
 REVISION = "b" * 40
@@ -133,3 +135,42 @@ def test_pefts_config_comes_with_its_lora(hub):
     }
     configs = [config_beside(locate(f"owner/tiny/{x}/adapter_model.safetensors", "lora_path", True)) for x in "ab"]
     assert configs[0].read_bytes() == b"{}" and configs[1] is None
+
+
+@pytest.fixture
+def forgetful():
+    """What the Hub said is otherwise kept for some minutes."""
+
+    def forget():
+        fetch_file.cache_clear()
+        lora_of_repository.cache_clear()
+
+    forget()
+    yield forget
+    forget()
+
+
+def test_a_repository_stands_for_its_only_lora(hub, model, forgetful):
+    write_lora("style.safetensors", stock_pipeline(model()).transformer)
+    expected = ours(model(), BASE | SMALL | {"lora_path": "style.safetensors"})
+    hub.files = {"README.md": b"", "style.safetensors": Path("style.safetensors").read_bytes()}
+    for hub.is_up in (True, False):
+        forgetful()
+        assert error(ours(model(), BASE | SMALL | {"lora_path": "owner/tiny"}), expected) == 0
+
+    hub.is_up = True
+    hub.files["other.safetensors"] = b""
+    forgetful()
+    with pytest.raises(ValueError, match=r"holds 2 \.safetensors files\. Name one: owner/tiny/other"):
+        locate("owner/tiny", "lora_path", fetch=True)
+
+
+def test_a_hub_that_is_down_is_a_failure_and_a_missing_file_is_bad_input(hub, fastvideo, model, forgetful):
+    assert (
+        "lacks that file"
+        in fastvideo("generate", model_path=model(), lora_path="owner/tiny/none.safetensors", status=2, **BASE).stderr
+    )
+    hub.is_up = False
+    Path("jobs.jsonl").write_text('{"lora_path": "owner/tiny"}')
+    for source in ({"model_path": "owner/tiny"}, {"model_path": model(), "jobs": "jobs.jsonl"}):
+        assert "could not be fetched from the Hub" in fastvideo("generate", **source, status=1, **BASE).stderr
