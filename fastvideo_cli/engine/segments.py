@@ -49,7 +49,9 @@ class Segment(NamedTuple):
         return cls(SavedLatents(latents, *(x if x.numel() else None for x in optional)), frames, sound)
 
 
-def without_repeated_frame(frames: Tensor, sound: Sound | None, fps: float, repeats: bool) -> tuple[Tensor, Sound | None]:
+def without_repeated_frame(
+    frames: Tensor, sound: Sound | None, fps: float, repeats: bool
+) -> tuple[Tensor, Sound | None]:
     """A segment `repeats` the last frame before it, if there is one. Its sound is cut or padded to what is left."""
     first = 1 if repeats else 0
     return frames[first:], sound.of_frames(first, len(frames) - first, fps) if sound else None

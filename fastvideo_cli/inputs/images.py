@@ -109,7 +109,9 @@ def reading(source: str) -> Iterator[None]:
     except InputError:
         raise
     except Image.DecompressionBombError:
-        limit = f"{MAX_IMAGE_PIXELS:,} pixels for an image, or {MAX_IMAGE_SIDE:,} a side"
+        limit = (
+            f"{MAX_IMAGE_PIXELS:,} pixels for an image, {MAX_KEPT_PIXELS:,} if animated, or {MAX_IMAGE_SIDE:,} a side"
+        )
         raise InputError(f"{source} has more than the limit of {limit}.") from None
     except Image.UnidentifiedImageError:
         raise InputError(f"{source} is not a JPEG, PNG or WebP image, or its header is damaged.") from None
@@ -123,13 +125,19 @@ def open_header(file: IO[bytes]) -> Image.Image:
         image = Image.open(file, formats=FORMATS)
     if image.width * image.height > MAX_IMAGE_PIXELS or max(image.size) > MAX_IMAGE_SIDE:
         raise Image.DecompressionBombError
+    if _is_large(image) and _is_animation(image):  # its decoder holds several whole frames
+        raise Image.DecompressionBombError
     return image
+
+
+def _is_animation(image: Image.Image) -> bool:
+    return getattr(image, "is_animated", False) and image.format != "MPO"  # that is a camera's JPEG, with previews
 
 
 def open_image(data: bytes, source: str, flatten: Flatten = on_white) -> Image.Image:
     with reading(source):
         image = open_header(io.BytesIO(data))
-        if _is_large(image) and image.format == "WEBP" and not getattr(image, "is_animated", False):
+        if _is_large(image) and image.format == "WEBP":
             image = _halved_webp(data, image)
         elif _is_large(image):
             image.draft(None, (image.width // 2, image.height // 2))  # a JPEG is then halved by its decoder
@@ -158,15 +166,10 @@ def is_halved(data: bytes) -> bool:
 def kind_of(file: IO[bytes]) -> Literal["still", "animation"] | None:
     """Return what the header says, or None if it is none of our formats. Reading a still explains any damage."""
     try:
-        image = open_header(file)
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        with warnings.catch_warnings(action="ignore"):
+            return "animation" if _is_animation(Image.open(file, formats=FORMATS)) else "still"
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         return None if isinstance(error, Image.UnidentifiedImageError) else "still"
-    is_animated = getattr(image, "is_animated", False) and image.format != "MPO"  # a camera's JPEG, with previews
-    return "animation" if is_animated else "still"
-
-
-def is_still(file: IO[bytes]) -> bool:
-    return kind_of(file) == "still"
 
 
 def to_file(image: Image.Image, flatten: Flatten = on_white) -> bytes:

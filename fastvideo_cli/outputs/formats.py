@@ -76,4 +76,6 @@ def format_of(settings: Settings) -> str:
 def check_rate(name: str, fps: float) -> None:
     most = FORMATS[name].max_fps
     if most and fps > most:
-        raise InputError(f"--fps is {fps:g}, but a .{name} file plays at up to {most}. Lower it, or take another format.")
+        raise InputError(
+            f"--fps is {fps:g}, but a .{name} file plays at up to {most}. Lower it, or take another format."
+        )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fastvideo_cli.inputs import images
 from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
@@ -114,3 +115,12 @@ def test_a_video_that_is_cut_short_says_what_is_used(prepare, caplog):
 )
 def test_only_videos_whose_colours_are_read_differently_get_another_key(prepare, size, tags, expected):
     assert revisions(prepare(control_video_path=write_colour("a.mkv", (63, 102, 240), size, **tags))) == expected
+
+
+@pytest.mark.parametrize("setting", ["control_video_path", "image_path"])
+def test_a_very_large_animation_is_refused_before_it_is_decoded(prepare, monkeypatch, setting):
+    monkeypatch.setattr(images, "MAX_KEPT_PIXELS", 1000)
+    first, second = as_images(numbered_frames(2))
+    first.save("a.webp", save_all=True, append_images=[second], lossless=True)
+    with pytest.raises(InputError, match="1,000 if animated"):
+        prepare(**{setting: "a.webp"})
