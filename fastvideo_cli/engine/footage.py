@@ -17,12 +17,20 @@ from fastvideo_cli.outputs.sound import Sound
 FRAMES_AT_ONCE = 16  # of a video that is extended
 
 
+def _check_unchanged(job: Job, name: str) -> None:
+    """Call this after reading, so that what was read is what the job's key stands for."""
+    clip = job.inputs.clips[name]
+    if clip.fingerprint(job.settings.fps, job.inputs.fingerprinted_frames[name]) != job.fingerprints[name]:
+        raise InputError(f"{clip.source} has changed while its video was being made. Run this again.")
+
+
 def _fitted_frames(job: Job, name: str, first: int, count: int) -> Iterator[Image]:
     settings, clip = job.settings, job.inputs.clips[name]
     read = 0
     for frame in clip.frames(settings.fps, first, count):
         yield images.fit(frame, settings.height, settings.width)
         read += 1
+    _check_unchanged(job, name)
     if read < count:
         raise InputError(f"{clip.source} has become shorter since it was checked.")
 
@@ -41,7 +49,9 @@ def read_soundtrack(job: Job, first_frame: int, rate: int) -> Sound:
     if not inputs.soundtrack:
         return Sound.silence(rate)
     clip = inputs.clips[inputs.soundtrack]
-    return Sound(clip.sound(first_frame / settings.fps, settings.num_frames / settings.fps, rate), rate)
+    samples = clip.sound(first_frame / settings.fps, settings.num_frames / settings.fps, rate)
+    _check_unchanged(job, inputs.soundtrack)
+    return Sound(samples, rate)
 
 
 def read_extended(job: Job, rate: int | None) -> Iterator[tuple[Tensor, Sound | None]]:
@@ -51,4 +61,6 @@ def read_extended(job: Job, rate: int | None) -> Iterator[tuple[Tensor, Sound | 
     frames = _fitted_frames(job, "extend", 0, count)
     for first in range(0, count, FRAMES_AT_ONCE):
         pixels = torch.from_numpy(np.stack([np.asarray(frame) for frame in islice(frames, FRAMES_AT_ONCE)]))
+        if first + FRAMES_AT_ONCE >= count:
+            _check_unchanged(job, "extend")
         yield pixels, sound.of_frames(first, len(pixels), fps) if sound else None

@@ -7,10 +7,12 @@ from torch import nn
 
 from fastvideo_cli.denoise.adapters import build_adapters
 from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.parallel.devices import DTYPES
 from fastvideo_cli.weights.lora import Lora, all_deltas, read_lora
-from fastvideo_cli.weights.spec import expert_setting, locate, name_converter
+from fastvideo_cli.weights.lora_alpha import fingerprint_loras
+from fastvideo_cli.weights.spec import expert_setting, file_sources, locate, name_converter
 
 
 class AttachedLoras:
@@ -36,6 +38,7 @@ class AttachedLoras:
             self._layers += adapters
             for layer, adapter in adapters.items():
                 layer.forward = adapter
+        _check_unchanged(job)
         self._identity = identity
 
     def _read(self, job: Job, expert: str) -> Iterator[Lora]:
@@ -44,3 +47,15 @@ class AttachedLoras:
                 path = locate(lora.source, expert_setting("lora_path", expert), fetch=True)
                 assert path is not None
                 yield read_lora(path, lora.scale, name_converter(self.family, expert), expert)
+
+
+def _check_unchanged(job: Job) -> None:
+    """Call this after reading, so that what was read is what the job's key stands for."""
+    added = {lora.source for lora in job.loras}
+    for setting in ("lora_path", "lora_path_2"):
+        sources = file_sources(job.settings, setting)
+        if added.isdisjoint(sources):
+            continue
+        paths = [path for source in sources if (path := locate(source, setting, fetch=True))]
+        if fingerprint_loras(paths) != job.fingerprints[setting.replace("_path", "")]:
+            raise InputError(f"{' or '.join(sources)} has changed while its video was being made. Run this again.")

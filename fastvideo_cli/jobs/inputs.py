@@ -41,6 +41,7 @@ class Inputs:
     extended_frames: int = 0  # of the clip that `--extend` names
     soundtrack: str | None = None  # the clip that guides the video, if it has sound
     has_sound: bool = False  # that one, or the extended one
+    fingerprinted_frames: dict[str, int] = field(default_factory=dict)  # how many of each clip's count in its key
 
 
 class InputFiles:
@@ -55,6 +56,7 @@ class InputFiles:
         self._stills: dict[str, Image] = {}
         self._clips: dict[str, AnyClip] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
+        self._fingerprinted_frames: dict[str, int] = {}
         self.fingerprints: dict[str, str] = {}
 
         fps = overrides.get("fps", family.defaults["fps"])
@@ -89,7 +91,10 @@ class InputFiles:
             self.fingerprints |= revision("mixing surround sound down")
         fitted = {name: images.fit(image, settings.height, settings.width) for name, image in self._stills.items()}
         has_sound = bool(soundtrack) or extended.has_sound
-        return settings, Inputs(fitted, self._references, dict(self._clips), extended.frames, soundtrack, has_sound)
+        clips: dict[str, Clip] = dict(self._clips)
+        return settings, Inputs(
+            fitted, self._references, clips, extended.frames, soundtrack, has_sound, self._fingerprinted_frames
+        )
 
     def _open(self, setting: str, source: str, start: float, fps: float) -> None:
         name = setting.removesuffix("_path")
@@ -165,6 +170,7 @@ class InputFiles:
         clip, fps = self._clips[name], settings.fps
         most = round(MAX_EXTENDED_SECONDS * fps) if name == "extend" else settings.made_frames
         self.fingerprints[name] = clip.fingerprint(fps, most)
+        self._fingerprinted_frames[name] = most
         # One more than can be used shows whether the clip goes on.
         survey = _cached_survey((self.fingerprints[name], clip.start, fps, most), clip.survey, fps, most + 1)
         if name == "extend" and survey.frames > most:

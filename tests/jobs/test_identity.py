@@ -14,6 +14,7 @@ from fastvideo_cli.cli import running
 from fastvideo_cli.engine import engine
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
+from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.revisions import revision
 from fastvideo_cli.weights import content_hash, fingerprints
 from tests.support import tiny
@@ -58,6 +59,13 @@ def edit_between_samples(path):
     after = fingerprints.fingerprint_files([Path(path)])
     assert fingerprints.sampled_part(before) == fingerprints.sampled_part(after)
     return before, after
+
+
+def write_input(setting, version):
+    if setting != "lora_path":
+        return str(write_video("in.mkv", random_frames(5, 32, 48, seed=version)))
+    write_lora("lora.safetensors", tiny.wan_transformer(), size=0.3 * version)
+    return "lora.safetensors"
 
 
 def sample_only(monkeypatch):
@@ -129,23 +137,27 @@ def test_a_journal_whose_key_has_only_samples_goes_on_and_its_video_knows_the_wh
 
 @pytest.mark.parametrize("setting", ["video_path", "lora_path"])
 def test_an_input_that_changes_before_its_turn_gets_the_key_of_what_was_read(generate, monkeypatch, setting):
-    def write(version):
-        if setting == "video_path":
-            return str(write_video("in.mkv", random_frames(5, 32, 48, seed=version)))
-        write_lora("lora.safetensors", tiny.wan_transformer(), size=0.3 * version)
-        return "lora.safetensors"
-
     def run(name):
         Path("jobs.jsonl").write_text(json.dumps({setting: source, "output_path": name}))
         return generate(jobs="jobs.jsonl")
 
-    source, load = write(1), engine.load_components
+    source, load = write_input(setting, version=1), engine.load_components
     with monkeypatch.context() as meanwhile:
-        meanwhile.setattr(engine, "load_components", lambda *args: write(2) and load(*args))
+        meanwhile.setattr(engine, "load_components", lambda *args: write_input(setting, version=2) and load(*args))
         assert "An input has changed since it was checked" in run("changed.mp4").stderr
     run("clean.mp4")
     changed, clean = record("changed.mp4"), record("clean.mp4")
     assert (changed["key"], changed["latents"]) == (clean["key"], clean["latents"])
+
+
+@pytest.mark.parametrize("setting", ["video_path", "extend", "lora_path"])
+def test_an_input_that_changes_after_its_turn_has_come_is_not_used(model, setting):
+    generator = VideoGenerator.from_pretrained(model("wan-experts-i2v" if setting == "extend" else "wan"), **SMALL)
+    job = generator._engine.model.job(read_keywords({setting: write_input(setting, version=1)}))
+    write_input(setting, version=2)
+    with pytest.raises(InputError, match="has changed while its video was being made"):
+        generator._engine.run(job, emit=lambda _: None)
+    assert not list(Path().glob("outputs/**/*.safetensors")) and not list(Path().glob("outputs/*.mp4"))
 
 
 def test_a_corrected_method_takes_no_video_or_journal_of_the_old_one(generate, fastvideo, model, monkeypatch):
