@@ -159,7 +159,7 @@ def _read_settings(settings: dict[str, object]) -> tuple[Overrides, dict[str, by
 
     def as_source(value: object, setting: str, index: int = 0) -> object:
         if isinstance(value, Image) and setting in IMAGE_SETTINGS:
-            value = images.to_file(value)
+            value = images.to_file(value, images.keep_alpha if setting == "mask_path" else images.on_white)
         if not isinstance(value, bytes | bytearray):
             return value
         files[stand_in(setting, index)] = bytes(value)

@@ -11,6 +11,7 @@ from pathlib import Path
 import av
 
 from fastvideo_cli.messages import InputError, RunError
+from fastvideo_cli.settings.addresses import is_address
 
 NAME_MAX = 255  # bytes, on most file systems
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -63,6 +64,8 @@ def check_writable(path: Path) -> None:
 
 
 def check_new(path: Path, overwrite: bool, inputs: Sequence[str | Path]) -> None:
+    if is_address(str(path)):
+        raise InputError(f"{path} is an address. Give a path on this machine.")
     check_writable(path.absolute())
     if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
         raise InputError(f"{path} is also an input. Choose another name.")

@@ -1,11 +1,13 @@
 """What a job makes of masks, animations and damaged videos, and which of them depend on a revision."""
 
+import io
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from fastvideo_cli.api.generator import _read_settings
 from fastvideo_cli.inputs import images
 from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.jobs.model import Model
@@ -124,3 +126,9 @@ def test_a_very_large_animation_is_refused_before_it_is_decoded(prepare, monkeyp
     first.save("a.webp", save_all=True, append_images=[second], lossless=True)
     with pytest.raises(InputError, match="1,000 if animated"):
         prepare(**{setting: "a.webp"})
+
+
+def test_a_pil_mask_keeps_its_transparency():
+    overrides, files = _read_settings({"mask_path": with_hole(PHOTO)})
+    alpha = np.asarray(Image.open(io.BytesIO(files[overrides["mask_path"]])))[..., 3]
+    assert np.array_equal(alpha == 0, REGION)

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.outputs.files import check_new
 from fastvideo_cli.outputs.names import templated_name
 
 
@@ -19,3 +22,8 @@ def test_any_prompt_gives_a_safe_and_distinct_name(prompts):
         Path(name).name == name and len(name.encode()) <= 250 and name[0] not in ".-" and "\0" not in name
         for name in names
     )
+
+
+def test_a_tools_output_is_no_address():
+    with pytest.raises(InputError, match="is an address"):
+        check_new(Path("s3://bucket/x.mp4"), overwrite=False, inputs=())
