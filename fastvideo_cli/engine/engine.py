@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -62,6 +63,7 @@ class Engine:
         settings = model.settings
         stages = Stages(mesh.device)
         with stages("load"):
+            fingerprints = model.fingerprints
             weight_specs = model.weight_specs()
             self.has_gates = any(spec.gates for spec in weight_specs.values())
             self.is_compiled = settings.compile and can_compile(settings, weight_specs.values(), mesh)
@@ -69,6 +71,7 @@ class Engine:
             size = footprint_of_jobs(self.family, [model.typical_job(), *samples], model.files)
             self.offload = Offload.choose(settings, size, mesh, self.mesh.free_memory())
             self.components = load_components(model, weight_specs, mesh, self.offload)
+            _check_weights_unchanged(model, fingerprints)
             self.offload.finish_loading()
             self.experts = {
                 name: accelerate(self.components[name], self.family, settings, self.offload) for name in weight_specs
@@ -156,6 +159,17 @@ class Engine:
         """Return the frames, on the replica's first rank, and the number of pieces that they were decoded in."""
         vae = self.components["vae"]
         return decode_frames(vae, latents.video, self.family, settings, generator, self.mesh, on_frames)
+
+
+def _check_weights_unchanged(model: Model, fingerprints: dict[str, str]) -> None:
+    """Call this after loading, so that what was loaded is what the keys of videos and journals stand for."""
+    now = replace(model).fingerprints  # a copy has none cached
+    for name, fingerprint in fingerprints.items():
+        if now.get(name) != fingerprint:
+            raise InputError(
+                f"The files of the {name.replace('_', ' ')} have changed since the model was opened. "
+                "Start again, to use them as they are now."
+            )
 
 
 def _claim(job: Job, held: ExitStack) -> tuple[Path | None, bool]:
