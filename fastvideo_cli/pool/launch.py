@@ -40,6 +40,7 @@ class Ranks:
     def __init__(self, work: Work, count: int) -> None:
         self.outcome: Future[int] = Future()
         self.workers: list[Worker] = []
+        self._cause: Failure | None = None
         self._store: dist.TCPStore | None = _start_store()
         try:
             for rank in range(count):
@@ -49,7 +50,9 @@ class Ranks:
             raise
         threading.Thread(target=self._watch, args=(work,), name="ranks", daemon=True).start()
 
-    def end(self) -> None:
+    def end(self, cause: Failure | None = None) -> None:
+        """Kill the ranks. `cause` becomes their outcome, in place of their deaths."""
+        self._cause = self._cause or cause
         self._kill()
         self.outcome.exception()
 
@@ -61,7 +64,7 @@ class Ranks:
             status = _wait_for(self.workers)
         except Exception as error:
             self._kill()
-            self.outcome.set_exception(error)
+            self.outcome.set_exception(self._cause or error)
         else:
             self._kill()
             self.outcome.set_result(status)

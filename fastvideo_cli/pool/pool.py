@@ -20,6 +20,7 @@ from fastvideo_cli.messages import EXIT_BAD_INPUT, Cancelled, Failure, InputErro
 from fastvideo_cli.pool.launch import Ranks
 from fastvideo_cli.pool.loop import with_place
 from fastvideo_cli.pool.protocol import Disconnected, await_landing, follow_job, receive, serve_jobs
+from fastvideo_cli.pool.silence import ended_if_silent
 
 
 class LoadFailure(Failure):
@@ -29,11 +30,13 @@ class LoadFailure(Failure):
 class Pool:
     """Any number of threads may call `run`. Each call takes a replica, or waits for one."""
 
-    def __init__(self, model: Model, samples: Sequence[Job] = ()) -> None:
+    def __init__(self, model: Model, samples: Sequence[Job] = (), timeout: float | None = None) -> None:
+        """A rank that says nothing of its job for `timeout` seconds is ended. Without one, only its peers watch it."""
         self.model = model
         self.replicas = model.settings.dp_size
         self._work = partial(serve_jobs, model, tuple(samples))
         self._ranks_per_replica = model.settings.ranks_per_replica
+        self._timeout = timeout
         self._ranks: Ranks | None = None
         self._loaded: Ranks | None = None  # the same, once they take jobs
         self._closed = False
@@ -93,7 +96,8 @@ class Pool:
             return outcome
         on_landing()
         try:
-            return await_landing(outcome)
+            with ended_if_silent(ranks, replica * self._ranks_per_replica, self._timeout):
+                return await_landing(outcome)
         except Disconnected:
             self._cause_of_end(ranks)  # which waits until all of them have ended
         # The death may be the next job's doing. This one goes on from its journal, and keeps its replica to the end.
@@ -103,6 +107,7 @@ class Pool:
         self, replica: int, request: Request, emit: Emit, is_cancelled: IsCancelled
     ) -> tuple[Ranks, Done | Failed | Connection]:
         """All replicas share one process group, so a death ends them all. The other replicas' jobs resume."""
+        first_rank = replica * self._ranks_per_replica
         may_have_died_idle = True
 
         def note_start(event: Event) -> None:
@@ -114,7 +119,9 @@ class Pool:
         while True:
             ranks = self.load()
             try:
-                return ranks, follow_job(self._first_rank(ranks, replica), request, note_start, is_cancelled)
+                with ended_if_silent(ranks, first_rank, self._timeout) as heard:
+                    connection = ranks.workers[first_rank].connection
+                    return ranks, follow_job(connection, request, note_start, is_cancelled, heard)
             except Disconnected:
                 failure = self._cause_of_end(ranks)
             except BaseException:
@@ -127,12 +134,14 @@ class Pool:
             may_have_died_idle = False
 
     def _load_new_ranks(self) -> Ranks:
+        _ = self.model.fingerprints  # which go to every new rank, so that it loads the same weights or none
         with self._starting:
             self._check_open()
             ranks = self._ranks = Ranks(self._work, self.model.settings.num_gpus)
         try:
-            for worker in ranks.workers:
-                receive(worker.connection)
+            with ended_if_silent(ranks, 0, self.model.settings.timeout, is_loading=True):
+                for worker in ranks.workers:
+                    receive(worker.connection)
         except Disconnected:
             failure = self._cause_of_end(ranks)
             raise LoadFailure(failure.text, failure.status) from None
@@ -151,9 +160,6 @@ class Pool:
     def _check_open(self) -> None:
         if self._closed:
             raise Interrupted("The ranks were closed.")
-
-    def _first_rank(self, ranks: Ranks, replica: int) -> Connection:
-        return ranks.workers[replica * self._ranks_per_replica].connection
 
     def _alone_with(self, key: str) -> threading.Lock:
         """A second request for one video waits, and then finds it made."""

@@ -103,7 +103,9 @@ def _ask_if_cancelled(parent: Connection) -> bool:
 # The parent's side
 
 
-def follow_job(rank: Connection, request: Request, emit: Emit, is_cancelled: IsCancelled) -> Done | Failed | Connection:
+def follow_job(
+    rank: Connection, request: Request, emit: Emit, is_cancelled: IsCancelled, on_message: Callable[[], None]
+) -> Done | Failed | Connection:
     """Pass the job's events to `emit`, and return its last one, or the connection for `await_landing`.
 
     A `RunError` from `is_cancelled` fails the job.
@@ -111,6 +113,7 @@ def follow_job(rank: Connection, request: Request, emit: Emit, is_cancelled: IsC
     _send(rank, request)
     while True:
         message = receive(rank)
+        on_message()
         if isinstance(message, Done | Failed):
             _send(rank, Word.NOTED)
             return message
