@@ -12,6 +12,7 @@ from fastvideo_cli.outputs.target import Target, find_target, first_release_work
 from fastvideo_cli.settings.schema import Settings
 
 LOCK_SECONDS = 1  # long enough for a run that has just taken a lock to say who it is
+IN_OTHER_HANDS = "Another run is making"
 
 
 def _take_over_earlier_journal(video: Path, key: str) -> None:
@@ -71,7 +72,7 @@ def claim(settings: Settings, key: str, may_wait: bool = False) -> Iterator[Targ
                     warn(f"Waiting for another run, which is making {target.video}.")
                 has_waited = True
             elif key in owners or (owners and named_file(settings.output_path)):
-                raise RunError(f"Another run is making {target.video} now.")
+                raise RunError(f"{IN_OTHER_HANDS} {target.video} now.")
             continue
         try:
             # The run that held the lock before may have finished this video, or taken its name.

@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from math import prod
 from pathlib import Path
 
@@ -24,13 +25,14 @@ from fastvideo_cli.models.family import EXPERTS
 from fastvideo_cli.outputs.formats import format_of
 from fastvideo_cli.server.fields import FIELDS, UPLOAD_FIELDS
 from fastvideo_cli.server.options import MAX_FRAMES, MAX_SIDE, MAX_STEPS, MAX_UPLOAD_PIXELS, Options
-from fastvideo_cli.server.store import Order
+from fastvideo_cli.server.resolved import check_same_files, describe_load, overrides_of, resolved_of
+from fastvideo_cli.server.store import Order, StoredJob
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.schema import REPEATS, Settings, settings_with
 from fastvideo_cli.weights.spec import expert_setting, locate
 
-# What a reply says of a video. A job keeps these even if the server starts again with other defaults.
+# What a reply says of a video.
 PINNED = {"seed", "height", "width", "num_frames", "fps", "num_inference_steps"}
 TOTAL_FRAMES = "total_frames"  # stored beside those: of all segments, and of a video that is extended
 FIELD_OF_SETTING = {setting: field for field, setting in UPLOAD_FIELDS.items()}
@@ -48,6 +50,13 @@ class Catalogue:
             self._check_size(model.settings, model.settings.made_frames)
         except InputError as error:
             raise InputError(f"The server's own defaults are over its limits. {error}") from None
+
+    @cached_property
+    def load(self) -> str:
+        return describe_load(self.model)
+
+    def has_model_of(self, job: StoredJob) -> bool:
+        return job.load == self.load if job.load else job.model == self.model_name
 
     def place_input_reference(self, order: Order) -> Order:
         """Return the order with a video in `input_reference` as its input video. `openai` uploads no other field."""
@@ -74,24 +83,38 @@ class Catalogue:
             for data in files:
                 _check_upload(FIELD_OF_SETTING[setting], data)
 
+        loras = self._lora_settings(order)
         notices: list[str] = []
         with self._preparing, notices_to(notices.append):
-            job = self.request(order).prepare(self.model)
+            job = self.request(order).job
+        assert job
         self._check_size(job.settings, job.total_frames)
         pinned = job.settings.model_dump(include=PINNED)
         pinned |= {"output_format": format_of(job.settings), TOTAL_FRAMES: job.total_frames}
-        return replace(order, settings=order.settings | pinned), [self.for_clients(text) for text in notices]
+        resolved = order.resolved or resolved_of(job, loras, order.uploads)
+        order = replace(order, settings=order.settings | pinned, load=self.load, resolved=resolved)
+        return order, [self.for_clients(text) for text in notices]
 
     def request(self, order: Order, video: Path | None = None) -> Request:
-        settings = order.settings | self._lora_settings(order)
-        settings.pop(TOTAL_FRAMES, None)
+        """Return the order's request, prepared. An accepted order gets none of this server's defaults."""
+        if order.resolved:
+            kept = overrides_of(order.resolved)
+            settings = {name: order.settings[name] for name in ("seed", "output_format")}
+        else:
+            kept = {}
+            settings = order.settings | self._lora_settings(order)
+            settings.pop(TOTAL_FRAMES, None)
         in_memory: dict[str, bytes] = {}
         for setting, files in order.uploads.items():
             sources = [stand_in(setting, index) for index in range(len(files))]
             in_memory |= dict(zip(sources, files))
             settings[setting] = sources if setting in settings_with(REPEATS) else sources[0]
         # The name is this job's alone, so whatever is there was left by an attempt at it.
-        return Request(0, read_keywords(settings | {"output_path": video, "overwrite": True}), files=in_memory)
+        overrides = kept | read_keywords(settings | {"output_path": video, "overwrite": True})
+        job = self.model.job(overrides, in_memory)
+        if order.resolved:
+            check_same_files(order.resolved, job)
+        return Request(0, overrides, job=job, is_independent=True)
 
     def for_clients(self, text: str) -> str:
         """A message in the names of the fields, without a traceback or this machine's folders."""

@@ -31,9 +31,14 @@ CREATE TABLE images (
     PRIMARY KEY (job, setting)
 );
 """
-MIGRATIONS = (FIRST_FORMAT, "ALTER TABLE jobs ADD COLUMN request_digest TEXT;")  # each makes the next format
+SECOND_FORMAT = """
+ALTER TABLE jobs ADD COLUMN request_digest TEXT;
+ALTER TABLE jobs ADD COLUMN load TEXT;
+ALTER TABLE jobs ADD COLUMN resolved TEXT NOT NULL DEFAULT 'null';
+"""
+MIGRATIONS = (FIRST_FORMAT, SECOND_FORMAT)  # each makes the next format
 STORE_VERSION = len(MIGRATIONS)
-JSON_COLUMNS = ("settings", "loras", "notices")
+JSON_COLUMNS = ("settings", "loras", "notices", "resolved")
 BUSY_MILLISECONDS = 5000
 CHECKPOINT_BUSY_MILLISECONDS = 100
 
@@ -119,9 +124,11 @@ def _fault(connection: sqlite3.Connection, version: int) -> str | None:
     if connection.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
         return "the file is damaged"
     try:
-        for row in connection.execute(f"SELECT {', '.join(JSON_COLUMNS)}, * FROM jobs"):  # which decodes every text
-            for text in row[: len(JSON_COLUMNS)]:
-                json.loads(text)
+        jobs = connection.execute("SELECT * FROM jobs")  # which decodes every text
+        json_columns = [index for index, (name, *_) in enumerate(jobs.description) if name in JSON_COLUMNS]
+        for row in jobs:
+            for index in json_columns:
+                json.loads(row[index])
     except (ValueError, TypeError):
         return "a job in it is damaged"
     return None

@@ -1,11 +1,12 @@
 """Take the stored jobs in turn, make them on the pool, and keep the pool loaded."""
 
 import shutil
+import sqlite3
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -27,14 +28,15 @@ from fastvideo_cli.outputs.journal import journalled_steps
 from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.pool.pool import LoadFailure, Pool
 from fastvideo_cli.pool.turns import Turns
+from fastvideo_cli.server import waiting
 from fastvideo_cli.server.catalogue import Catalogue
 from fastvideo_cli.server.metrics import Metrics
 from fastvideo_cli.server.store import Store, StoredJob
+from fastvideo_cli.server.waiting import MAX_RETRY_SECONDS, Wait
 
 MAX_RANK_DEATHS = 3
 # A service manager signals the ranks along with the server. Such a death must not count, so it is counted this late.
 SHUTDOWN_GRACE_SECONDS = 2
-MAX_RETRY_SECONDS = 60
 SECONDS_PER_DAY = 86400
 SWEEP_SECONDS = 10
 
@@ -58,10 +60,13 @@ class Runner:
     def __init__(self, catalogue: Catalogue, store: Store, say: Callable[[str], None]) -> None:
         self.catalogue = catalogue
         self.store = store
-        self.say = say
-        self.pool = Pool(catalogue.model)
+        self._say = say
+        settings = catalogue.model.settings
+        # The ranks of a larger replica time each other.
+        self.pool = Pool(catalogue.model, timeout=settings.timeout if settings.ranks_per_replica == 1 else None)
         self.running: dict[str, Running] = {}
         self.failure: Exception | None = None  # after which the server cannot go on
+        self._waits: dict[str, Wait] = {}  # by job
         self._turns = Turns(self.pool.replicas)
         self._changed = threading.Condition()
         self._stopping = threading.Event()
@@ -72,12 +77,10 @@ class Runner:
         self.metrics.queued.set_function(self._count_waiting)
 
     def start(self, on_failure: Callable[[], None]) -> None:
-        self.store.purge(*self.store.deleted())
-        for model, jobs in self.store.queue_lengths().items():
-            if model == self.catalogue.model_name:
-                self.say(f"Taking up {jobs} unfinished job(s).")
-            else:
-                self.say(f"Notice: {jobs} job(s) are for the model {model}, and wait for a server that has it.")
+        if own := len(self._queued()):
+            self.say(f"Taking up {own} unfinished job(s).")
+        if others := sum(self.store.queue_lengths().values()) - own:
+            self.say(f"Notice: {others} job(s) are for other weights or another precision, and wait for those.")
 
         def guarded(work: Callable[[], None]) -> None:
             try:
@@ -101,27 +104,50 @@ class Runner:
         for thread in self._threads:
             thread.join()
 
+    def say(self, text: str) -> None:
+        with suppress(OSError):  # the log may be on the disk that is full
+            self._say(text)
+
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
-    def delete(self, job_id: str) -> bool:
+    def delete(self, job_id: str, only_queued: bool = False) -> bool:
         """A running job stops at the end of its step, and its files go then."""
-        if not self.store.delete(job_id):
+        if not self.store.delete(job_id, only_queued=only_queued):
             return False
         with self._changed:
             if running := self.running.get(job_id):
                 running.cancelled = True
-                return True
-        self.store.purge(job_id)
+        self._purge_deleted()
         return True
+
+    def waiting_for(self, job: StoredJob) -> str | None:
+        """Return what a queued job needs beside its turn, in words that complete "The job waits for"."""
+        if not self.catalogue.has_model_of(job):
+            return waiting.OWN_MODEL
+        wait = self._waits.get(job.id)
+        return wait.reason if wait else None
 
     def expires_at(self, job: StoredJob) -> float | None:
         days = self.catalogue.options.keep_days
         return job.ended_at + days * SECONDS_PER_DAY if days and job.ended_at else None
 
     def _count_waiting(self) -> int:
-        return max(0, self.store.queue_lengths().get(self.catalogue.model_name, 0) - len(self.running))
+        return max(0, len(self._queued()) - len(self.running))
+
+    def _queued(self) -> list[str]:
+        return self.store.queued(self.catalogue.model_name, self.catalogue.load)
+
+    def _purge_deleted(self) -> None:
+        """Remove the deleted jobs that no rank writes to. What a full disk prevents is left to the next sweep."""
+        with self._changed:
+            job_ids = [job_id for job_id in self.store.deleted() if job_id not in self.running]
+            for job_id in job_ids:
+                self._waits.pop(job_id, None)
+        if job_ids:
+            with suppress(sqlite3.OperationalError):
+                self.store.purge(*job_ids)
 
     # The threads
 
@@ -148,8 +174,10 @@ class Runner:
     def _sweep(self) -> None:
         days = self.catalogue.options.keep_days
         while True:
+            self._purge_deleted()
             if days:
-                self.store.expire(time.time() - days * SECONDS_PER_DAY)
+                with suppress(sqlite3.OperationalError):  # as when the disk is full
+                    self.store.expire(time.time() - days * SECONDS_PER_DAY)
             self.store.checkpoint()
             if self._stopping.wait(SWEEP_SECONDS):
                 return
@@ -162,24 +190,31 @@ class Runner:
 
     def _run(self, job: StoredJob, on_landing: Callable[[], None]) -> None:
         running = self.running[job.id]
+        earlier_wait = self._waits.get(job.id)
         try:
             self._attempt(job, running, on_landing)
+        except sqlite3.OperationalError as error:
+            self._put_off(job, waiting.STORE, f"The jobs cannot be stored: {error}.")
         finally:
             with self._changed:
+                if self._waits.get(job.id) is earlier_wait:
+                    self._waits.pop(job.id, None)
                 del self.running[job.id]
                 self._changed.notify_all()
         if running.cancelled:
-            self.store.purge(job.id)
+            self._purge_deleted()
 
     def _take(self) -> StoredJob | None:
         with self._changed:
             while not self._stopping.is_set():
-                queued = self.store.queued(self.catalogue.model_name, limit=len(self.running) + 1)
-                job = next((job for job in queued if job.id not in self.running), None)
+                now = time.monotonic()
+                delays = {job_id: wait.retry_at - now for job_id, wait in self._waits.items() if wait.retry_at > now}
+                due = (job_id for job_id in self._queued() if job_id not in self.running and job_id not in delays)
+                job = next(filter(None, map(self.store.get, due)), None)
                 if job and self.pool.is_loaded:
                     self.running[job.id] = Running(list(job.notices))
                     return job
-                self._changed.wait()
+                self._changed.wait(min(delays.values(), default=None))
         return None
 
     # One job
@@ -189,7 +224,10 @@ class Runner:
         if video.exists():  # the server was killed just after it landed
             self._complete(job, running)
             return
+        request = None
         try:
+            if any(wait.reason == waiting.ROOM for wait in list(self._waits.values())):
+                waiting.check_room(video)
             request = self._prepare(job)
             running.is_fragmented = bool(request.job and is_fragmented(request.job.settings))
             self.pool.run(request, partial(self._follow, running), lambda _: running.cancelled, on_landing)
@@ -198,21 +236,40 @@ class Runner:
         except (LoadFailure, Interrupted):
             pass  # the job stays queued
         except RankFailure as death:
+            assert request
             running.started = False
             self._count_death(job, request, death)
         except Exception as error:
-            code = "invalid_value" if isinstance(error, InputError) else "generation_failed"
-            self._fail(job, code, explain(error).text)
+            running.started = False
+            self._fail_or_put_off(job, error, was_prepared=request is not None)
         else:
             self._complete(job, running)
 
     def _prepare(self, job: StoredJob) -> Request:
-        request = self.catalogue.request(self.store.order_of(job), self.store.video_path(job))
         with notices_to(lambda _: None):  # they were given when the job was accepted
-            return replace(request, job=request.prepare(self.catalogue.model), is_independent=True)
+            return self.catalogue.request(self.store.order_of(job), self.store.video_path(job))
+
+    def _fail_or_put_off(self, job: StoredJob, error: Exception, was_prepared: bool) -> None:
+        text = explain(error).text
+        if reason := waiting.reason_to_wait(text):
+            self._put_off(job, reason, text)
+        elif isinstance(error, InputError) and not was_prepared:  # it was valid once, so the server has changed
+            self._put_off(job, f"{waiting.OWN_INPUTS} ({self.catalogue.for_clients(text).rstrip('.')})", text)
+        else:
+            self._fail(job, "invalid_value" if isinstance(error, InputError) else "generation_failed", text)
+
+    def _put_off(self, job: StoredJob, reason: str, error: str) -> None:
+        with self._changed:
+            earlier = self._waits.get(job.id)
+            self._waits[job.id] = Wait.after(earlier, reason)
+        if earlier is None or earlier.reason != reason:
+            self.say(f"Notice: {job.id} stays queued, and will be tried again by itself. {error}")
 
     def _count_death(self, job: StoredJob, request: Request, death: RankFailure) -> None:
         if self._stopping.wait(SHUTDOWN_GRACE_SECONDS):
+            return
+        if reason := waiting.reason_to_wait(death.text):
+            self._put_off(job, reason, death.text)
             return
         assert request.job
         folder = workspace(self.store.video_path(job))

@@ -23,9 +23,11 @@ from fastvideo_cli.outputs.files import check_writable
 from fastvideo_cli.outputs.record import record_path
 from fastvideo_cli.outputs.target import workspace
 from fastvideo_cli.server.database import JSON_COLUMNS, checkpoint, connect, prepare
+from fastvideo_cli.server.resolved import Resolved
 
 FILE_NAME = "jobs.sqlite3"
 SWEEP_BATCH = 50
+QUEUED_FOR = "status = 'queued' AND (load = ? OR load IS NULL AND model = ?)"  # format 1 knows a model only by its name
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Order:
     settings: dict[str, Any]
     loras: dict[str, float | None]  # scales, all or none, by the names that the operator gave
     uploads: Mapping[str, Sequence[bytes]]  # by setting
+    load: str | None = None  # what it needs loaded, once it is accepted
+    resolved: Resolved | None = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class StoredJob:
     rank_deaths: int  # in a row, with no new step journalled
     journalled_steps: int  # at the last of them
     request_digest: str | None
+    load: str | None  # None for a job from format 1
+    resolved: Resolved | None  # likewise
 
     @property
     def output_format(self) -> str:
@@ -117,8 +123,10 @@ class Store:
         condition = f"status != 'deleted' AND {follows} AND {matches} ORDER BY id {direction} LIMIT ?2"
         return self._jobs(condition, after, limit, status, *started)
 
-    def queued(self, model: str, limit: int) -> list[StoredJob]:
-        return self._jobs("status = 'queued' AND model = ? ORDER BY rowid LIMIT ?", model, limit)
+    def queued(self, model: str, load: str | None) -> list[str]:
+        """Return the ids of the jobs that a server with this model can make, in their order."""
+        rows = self._rows(f"SELECT id FROM jobs WHERE {QUEUED_FOR} ORDER BY rowid", load, model)
+        return [job_id for (job_id,) in rows]
 
     def deleted(self) -> list[str]:
         return [job_id for (job_id,) in self._rows("SELECT id FROM jobs WHERE status = 'deleted'")]
@@ -132,7 +140,7 @@ class Store:
         uploads = defaultdict(list)
         for name, data in self._rows("SELECT setting, data FROM images WHERE job = ? ORDER BY rowid", job.id):
             uploads[name.partition(" ")[0]].append(data)
-        return Order(job.settings, job.loras, dict(uploads))
+        return Order(job.settings, job.loras, dict(uploads), job.load, job.resolved)
 
     # Writing
 
@@ -143,15 +151,14 @@ class Store:
         with self._transaction() as database:
             if earlier := self.with_idempotency_key(key):
                 return earlier
-            if self.queue_lengths().get(model, 0) >= max_queue:
+            if len(self.queued(model, order.load)) >= max_queue:
                 raise QueueFull
             job_id = f"video_{time.time_ns():016x}{secrets.token_hex(8)}"
-            as_json = map(json.dumps, (order.settings, order.loras, notices))
+            as_json = map(json.dumps, (order.settings, order.loras, notices, order.resolved))
             database.execute(
-                "INSERT INTO jobs "
-                "(id, model, status, settings, loras, notices, idempotency_key, request_digest, created_at) "
-                "VALUES (?, ?, 'queued', ?, ?, ?, ?, ?, ?)",
-                (job_id, model, *as_json, key, request_digest, time.time()),
+                "INSERT INTO jobs (id, model, load, status, settings, loras, notices, resolved, idempotency_key, "
+                "request_digest, created_at) VALUES (?, ?, ?, 'queued', ?, ?, ?, ?, ?, ?, ?)",
+                (job_id, model, order.load, *as_json, key, request_digest, time.time()),
             )
             (row,) = database.execute("SELECT * FROM jobs WHERE id = ?", (job_id,)).fetchall()
             for setting, files in order.uploads.items():
@@ -173,11 +180,12 @@ class Store:
         self._update_queued(job.id, rank_deaths=deaths, journalled_steps=max(journalled_steps, job.journalled_steps))
         return deaths
 
-    def delete(self, *job_ids: str) -> bool:
+    def delete(self, *job_ids: str, only_queued: bool = False) -> bool:
         """Hide the jobs at once, and return whether there was any. `purge` must follow, when no rank writes to them."""
         change = "SET status = 'deleted', idempotency_key = NULL, ended_at = NULL"
         with self._transaction() as database:
-            statement = f"UPDATE jobs {change} WHERE id = ? AND status != 'deleted'"
+            condition = "status = 'queued'" if only_queued else "status != 'deleted'"
+            statement = f"UPDATE jobs {change} WHERE id = ? AND {condition}"
             return database.executemany(statement, [(job_id,) for job_id in job_ids]).rowcount > 0
 
     def purge(self, *job_ids: str) -> None:

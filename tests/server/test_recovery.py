@@ -1,29 +1,28 @@
 """An accepted job is never lost: ranks and servers that die, and what the store keeps."""
 
 import os
-import re
 import shutil
 import signal
 import sqlite3
-import subprocess
-import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
-import httpx2
 import psutil
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from fastvideo_cli import VideoGenerator
+from fastvideo_cli.outputs.locks import try_lock
+from fastvideo_cli.outputs.target import workspace
+from fastvideo_cli.pool import launch
 from fastvideo_cli.server import runner
 from fastvideo_cli.server.store import Store
-from tests.support import tiny
 from tests.support.oracle import BASE, record
 from tests.support.paths import STORED
-from tests.support.serving import WAIT, serving, until
+from tests.support.ranks import ForkedProcess
+from tests.support.serving import WAIT, command, serving, until
 from tests.support.variants import SMALL
 
 pytestmark = pytest.mark.slow
@@ -92,7 +91,7 @@ def test_a_failure_is_reported_without_the_servers_folders(settings):
             server.create()
             video = server.create(lora="x")
             path.unlink()
-        message = server.ended(video)["error"]["message"]
+        message = until(lambda: server.status(video)["waiting_for"])
         assert "x.safetensors is no file" in message and "private" not in message
 
 
@@ -124,6 +123,68 @@ def test_a_restart_keeps_each_jobs_size_and_model_and_finishes_deletions(setting
     assert len(video_files()) == 4
 
 
+def test_a_job_waits_for_its_own_weights_and_is_never_mixed_with_others(settings):
+    settings = settings | {"model_path": shutil.copytree(settings["model_path"], "model")}
+    expected = undisturbed(settings, seed=1)
+    (weights,) = Path("model/transformer").glob("*.safetensors")
+    with serving(settings) as server:
+        with server.held_at(1) as reached:
+            video = server.create(seed=1)
+            reached.wait(WAIT)
+            weights.rename("own.safetensors")
+            save_file({name: x * 2 for name, x in load_file("own.safetensors").items()}, weights)
+            server.kill_rank()
+        assert "have changed" in str(until(lambda: server.runner.failure))
+        server.runner.failure = None
+
+    with serving(settings, max_queue=1) as other:
+        assert record(other.path(other.ended(other.create(seed=1))))["latents"] != expected
+        assert other.status(video)["status"] == "queued" and "weights" in other.status(video)["waiting_for"]
+        assert other.http.post(f"/v1/videos/{video['id']}/again").status_code == 400
+    Path("own.safetensors").rename(weights)
+    Path("model").rename("moved")
+    with serving(settings | {"model_path": "moved"}) as server:
+        assert record(server.path(server.ended(video)))["latents"] == expected
+
+
+def test_the_only_rank_is_ended_when_it_hangs_at_work_or_while_it_loads(settings, monkeypatch):
+    stopped = []
+    with serving(settings | {"timeout": 2}) as server:
+        first = server.runner.pool.load().workers[0].process
+
+        def start_and_stop(*arguments):
+            process = ForkedProcess(*arguments)
+            if len(stopped) == 1:
+                stop(process)
+            return process
+
+        def stop(process):
+            stopped.append(process)
+            os.kill(process.pid, signal.SIGSTOP)
+
+        with monkeypatch.context() as patch, server.at_each_step(lambda _: stopped or stop(first)):
+            patch.setattr(launch, "start_process", start_and_stop)
+            video = server.ended(server.create(seed=1))
+        assert [process.wait() for process in stopped] == [-signal.SIGKILL] * 2
+        assert record(server.path(video))["latents"] == undisturbed(settings, seed=1)
+
+
+def test_a_job_waits_while_an_old_rank_holds_its_journal_and_others_go_on(settings):
+    with serving(settings) as server:
+        with server.held_at(0) as reached:
+            server.create()
+            reached.wait(WAIT)
+            video = server.create(seed=1)
+            folder = workspace(server.path(video))
+            folder.mkdir()
+            (folder / "old.owner").touch()
+            lock = try_lock(folder, seconds=0)
+        assert server.ended(server.create())["status"] == "completed"
+        assert "rank" in server.status(video)["waiting_for"] and (folder / "old.owner").exists()
+        lock.release()
+        assert record(server.path(server.ended(video)))["latents"] == undisturbed(settings, seed=1)
+
+
 def test_old_videos_expire_only_on_request(settings):
     with serving(settings) as server:
         old, recent = (server.ended(server.create()) for _ in range(2))
@@ -137,20 +198,6 @@ def test_old_videos_expire_only_on_request(settings):
         until(lambda: "error" in server.status(old) and not server.path(old).with_suffix(".json").exists())
         assert server.status(recent)["expires_at"] == recent["completed_at"] + 2 * 86400
     assert len(video_files()) == 5
-
-
-@contextmanager
-def command(settings):
-    arguments = [sys.executable, "-m", "fastvideo_cli", "serve", "--port", "0", *tiny.flags(settings)]
-    with subprocess.Popen(
-        arguments, stderr=subprocess.PIPE, text=True, env=os.environ | {"FASTVIDEO_API_KEY": "k"}
-    ) as process:
-        try:
-            url = re.search(r"http://[0-9.:]+", process.stderr.readline())[0]
-            with httpx2.Client(base_url=url, headers={"Authorization": "Bearer k"}, timeout=WAIT) as http:
-                yield process, http
-        finally:
-            process.kill()
 
 
 def test_the_command_resumes_after_a_kill_and_its_ranks_end_with_it(settings):

@@ -1,6 +1,10 @@
 """A real server on a loopback port, in a thread of the test's process. Its ranks are processes."""
 
+import os
+import re
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -19,6 +23,7 @@ from fastvideo_cli.server.options import Options
 from fastvideo_cli.server.runner import Runner
 from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.sources import merge_configs
+from tests.support import tiny
 from tests.support.ranks import ForkedProcess
 
 WAIT = 120
@@ -96,8 +101,24 @@ class Served:
 
 
 @contextmanager
-def serving(settings, config=(), **options):
-    options = Options(port=0, **options)
+def command(settings):
+    """Run the server as a process of its own, which is killed at the end."""
+    arguments = [sys.executable, "-m", "fastvideo_cli", "serve", "--port", "0", *tiny.flags(settings)]
+    environment = os.environ | {"FASTVIDEO_API_KEY": "k"}
+    with subprocess.Popen(
+        arguments, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
+    ) as process:
+        try:
+            url = re.search(r"http://[0-9.:]+", process.stderr.readline())[0]
+            with httpx2.Client(base_url=url, headers={"Authorization": "Bearer k"}, timeout=WAIT) as http:
+                yield process, http
+        finally:
+            process.kill()
+
+
+@contextmanager
+def serving(settings, config=(), port=0, **options):
+    options = Options(port=port, **options)
     with pytest.MonkeyPatch.context() as patch, main.listen(options) as listener:
         patch.setattr(launch, "start_process", ForkedProcess)
         runner = main.open_runner(merge_configs(config, read_keywords(settings)), options, say=print)

@@ -1,0 +1,55 @@
+"""What a job resolved to when it was accepted, so that a server with other flags still makes that video."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from fastvideo_cli.jobs.job import Job
+from fastvideo_cli.jobs.loras import LORA_SETTINGS
+from fastvideo_cli.jobs.model import Model
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.settings.documents import Entry
+from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides, uses_stale_kv
+from fastvideo_cli.settings.reading import read_overrides
+from fastvideo_cli.settings.revisions import PREFIX as REVISION_PREFIX
+from fastvideo_cli.settings.schema import INCIDENTAL, LOAD, Settings, settings_with
+from fastvideo_cli.settings.values import WITH_CREDENTIALS
+
+Resolved = dict[str, dict[str, Any]]  # `settings`, and the `fingerprints` of the server's files that the job reads
+
+PER_VIDEO = Settings.model_fields.keys() - settings_with(LOAD) - settings_with(INCIDENTAL) - set(LORA_SETTINGS)
+
+
+def describe_load(model: Model) -> str:
+    """Return JSON that is equal for two loads which make the same videos, wherever their files are."""
+    fixed = (settings_with(LOAD) - settings_with(INCIDENTAL)) | set(LORA_SETTINGS)
+    identity = model.settings.identity()
+    settings = {name: value for name, value in identity.items() if name in fixed and "_path" not in name}
+    return json.dumps({"fingerprints": _of_files(model.fingerprints), "settings": settings}, sort_keys=True)
+
+
+def resolved_of(job: Job, added_loras: Overrides, uploads: Collection[str]) -> Resolved:
+    """Return what to store of the job. `uploads` names the settings whose files are stored beside it."""
+    names = PER_VIDEO - {"seed", *uploads}  # another job may be made from it, with a new seed
+    settings = job.settings.model_dump(mode="json", include=names, exclude_none=True, context=WITH_CREDENTIALS)
+    if uses_stale_kv(settings):
+        settings["ring_degree"] = job.settings.ring_degree
+    uploaded = {setting.removesuffix("_path") for setting in uploads}
+    fingerprints = {name: value for name, value in _of_files(job.fingerprints).items() if name not in uploaded}
+    return {"settings": settings | added_loras, "fingerprints": fingerprints}
+
+
+def overrides_of(resolved: Resolved) -> Overrides:
+    """Return overrides that give the job's settings, and reset every other default of the server."""
+    settings = read_overrides(Entry(name, value, place=name) for name, value in resolved["settings"].items())
+    return dict.fromkeys((*PER_VIDEO, *NOT_SETTINGS)) | settings
+
+
+def check_same_files(resolved: Resolved, job: Job) -> None:
+    for name, fingerprint in resolved["fingerprints"].items():
+        if job.fingerprints.get(name) != fingerprint:
+            raise InputError(f"The {name.replace('_', ' ')} has changed since the job was accepted.")
+
+
+def _of_files(fingerprints: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in fingerprints.items() if not name.startswith(REVISION_PREFIX)}

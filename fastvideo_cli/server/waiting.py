@@ -1,0 +1,45 @@
+"""Jobs that cannot be made just now, through no fault of their own. They stay queued, and keep their journals."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from fastvideo_cli.outputs.claim import IN_OTHER_HANDS
+from fastvideo_cli.outputs.files import NO_ROOM, writing
+from fastvideo_cli.settings.documents import MIB
+
+MAX_RETRY_SECONDS = 60
+ROOM = "room on the server's disk"
+STORE = "room on the server's disk, or for its job store to be writable"
+OTHER_RUN = "an earlier server's rank to end"
+OWN_MODEL = "a server with the weights and the precision that it was accepted for"
+OWN_INPUTS = "what it was accepted with"
+
+
+class Wait(NamedTuple):
+    reason: str  # which completes "The job waits for"
+    seconds: float
+    retry_at: float  # by `time.monotonic`
+
+    @classmethod
+    def after(cls, earlier: "Wait | None", reason: str) -> "Wait":
+        """Return a wait that is twice as long as the job's last one."""
+        seconds = min(2 * earlier.seconds if earlier else 1, MAX_RETRY_SECONDS)
+        return cls(reason, seconds, time.monotonic() + seconds)
+
+
+def reason_to_wait(error: str) -> str | None:
+    """Return what would cure the error, if waiting can. Only its text comes from a rank, whichever library wrote it."""
+    if any(os.strerror(number) in error for number in NO_ROOM):
+        return ROOM
+    return OTHER_RUN if IN_OTHER_HANDS in error else None
+
+
+def check_room(video: Path) -> None:
+    """Raise if the disk is still full, before any step is computed in vain."""
+    with writing(video), tempfile.TemporaryFile(dir=video.parent) as file:
+        file.write(os.urandom(MIB))  # which no file system can compress
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,84 @@
+"""A stored job resolves to the same video on a server with other flags."""
+
+import io
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from fastvideo_cli.messages import InputError
+from fastvideo_cli.server.main import open_runner
+from fastvideo_cli.server.options import Options
+from fastvideo_cli.server.store import Order, Store
+from fastvideo_cli.settings.reading import read_keywords
+from fastvideo_cli.settings.sources import merge_configs
+
+VIDEO = Path("outputs/video.mp4")
+FLAGS = (
+    {},
+    {"chunk_frames": 3, "kv_sink": 3},
+    {"guidance_scale": 1, "timesteps": (900, 500), "crf": 30, "output_format": "webm"},
+    {"negative_prompt": "blurry", "flow_shift": 7, "scheduler": "euler", "seconds": 2, "fps": 29.97},
+    {"window": (1, 1, 1), "tile": (2, 2, 2), "dense_steps": 1},
+    {"density": 0.5, "cache_threshold": 0.1, "max_sequence_length": 4},
+    {"sp_size": 2, "cfg_parallel": True},
+)
+
+
+@pytest.fixture
+def started(model):
+    """Return what starts a server with some flags, as far as its catalogue."""
+
+    def start(name="wan", config=(), loras=None, **flags):
+        settings = {"model_path": model(name), "device": "cpu", "height": 48, "width": 80} | flags
+        runner = open_runner(merge_configs(config, read_keywords(settings)), Options(loras=loras or {}), say=print)
+        runner.store.close()
+        return runner.catalogue
+
+    return start
+
+
+def accept(catalogue, loras=None, uploads=None):
+    """Return the stored job, its order, and the key of the video that was asked for."""
+    order = Order({"prompt": "a fox", "seed": 1, "num_frames": 17}, loras or {}, uploads or {})
+    with closing(Store(VIDEO.parent)) as store:
+        job = store.add(catalogue.model_name, *catalogue.accept(order), None, "digest", 100)
+        return job, store.order_of(job), catalogue.request(order).job.key
+
+
+def key_on(catalogue, job, order):
+    assert catalogue.has_model_of(job)
+    return catalogue.request(order, VIDEO.with_suffix(f".{job.output_format}")).job.key
+
+
+def test_no_default_of_a_later_server_changes_a_job(started):
+    catalogues = [*(started(**flags) for flags in FLAGS), started(config="fast")]
+    for catalogue in catalogues:
+        job, order, key = accept(catalogue)
+        assert [key_on(later, job, order) for later in catalogues] == [key] * len(catalogues)
+
+
+@pytest.mark.parametrize("name", ["wan-i2v", "cog-5b-i2v", "hunyuan", "ltx", "ltx-2.3", "vace", "sana"])
+def test_each_family_keeps_its_job(started, name):
+    Image.new("RGB", (90, 60), "red").save(image := io.BytesIO(), "PNG")
+    uploads = {"image_path": [image.getvalue()]} if "i2v" in name else {}
+    job, order, key = accept(started(name, height=None, width=None), uploads=uploads)
+    assert key_on(started(name, height=None, width=None, num_inference_steps=2, guidance_scale=1), job, order) == key
+
+
+def test_a_job_keeps_its_loras_file_and_needs_it_unchanged(started):
+    def lora(name, value):
+        save_file({"blocks.0.attn1.to_v.diff_b": torch.full((48,), value)}, name)
+        return {"ink": {"transformer": str(Path(name).absolute())}}
+
+    job, order, key = accept(started(loras=lora("a.safetensors", 1.0)), loras={"ink": 0.5})
+    later = started(loras=lora("b.safetensors", 2.0))
+    assert key_on(later, job, order) == key_on(started(), job, order) == key
+    assert not started(lora_path="b.safetensors").has_model_of(job)
+    assert not started(dtype="bf16").has_model_of(job)
+    lora("a.safetensors", 3.0)
+    with pytest.raises(InputError, match="The lora has changed"):
+        key_on(later, job, order)
