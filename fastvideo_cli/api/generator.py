@@ -26,7 +26,6 @@ from fastvideo_cli.jobs.job import Wanted
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError, notice
-from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.parallel.devices import release_cached_memory
 from fastvideo_cli.parallel.launcher import launched_ranks
 from fastvideo_cli.parallel.mesh import join_ranks
@@ -36,6 +35,7 @@ from fastvideo_cli.settings.reading import read_keywords
 from fastvideo_cli.settings.rows import Row
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.settings.sources import merge_configs
+from fastvideo_cli.weights.snapshots import find_checkpoint
 
 Source = str | os.PathLike
 
@@ -61,7 +61,7 @@ class VideoGenerator:
         if launched_ranks() and overrides.get("dp_size", 1) != 1:
             raise InputError("dp_size needs a generator that starts its own ranks. Run the script without torchrun.")
         join_ranks(overrides["device"], overrides["num_gpus"])
-        model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
+        model = Model.open(find_checkpoint(overrides), overrides)
 
         generator = cls()
         starts_ranks = overrides["num_gpus"] > 1 and not launched_ranks()

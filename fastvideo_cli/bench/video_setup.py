@@ -25,8 +25,8 @@ from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.values import split_prompt_change
 from fastvideo_cli.weights.files import is_complete
-from fastvideo_cli.weights.fingerprints import fingerprint_model
-from fastvideo_cli.weights.spec import REPLACING_SETTINGS
+from fastvideo_cli.weights.fingerprints import fingerprint_files, model_files
+from fastvideo_cli.weights.spec import replaced_components
 
 DEFAULT_PROMPT = "A red fox runs through deep snow at sunrise"
 EXPORT_MODULES = ("imageio", "imageio_ffmpeg")
@@ -50,7 +50,7 @@ def set_up(overrides: Overrides, layers: int | None, with_stock: bool, scratch: 
     devices.check_device(overrides["device"], local_ranks(overrides["num_gpus"]))
     found, is_real = _find_checkpoint(overrides)
     whole = detect(found.configs, found.source)
-    described_only = found if is_real else replace(found, folder=None)
+    described_only = found if is_real else replace(found, folder=None, revision=None)
     if layers and _compiles_whole_model(described_only, overrides):
         overrides = overrides | {"compile": True}
     model = _open_shortened(described_only, overrides, layers, is_real)
@@ -73,7 +73,8 @@ def set_up(overrides: Overrides, layers: int | None, with_stock: bool, scratch: 
     elif family != whole:
         write_short_checkpoint(folder, found, family)
         checkpoint = open_checkpoint(str(folder))
-    fingerprint_model(checkpoint)  # a folder is hashed only at its first use, so that is no part of a cold start
+    if not checkpoint.revision:  # a folder is hashed only at its first use, so that is no part of a cold start
+        fingerprint_files(model_files(checkpoint))
     described = {
         "model": found.source,
         "weights": "checkpoint" if is_real else "random",
@@ -88,17 +89,17 @@ def set_up(overrides: Overrides, layers: int | None, with_stock: bool, scratch: 
 
 def _find_checkpoint(overrides: Overrides) -> tuple[Checkpoint, bool]:
     """Return the model, and whether its weights are on this machine. Nothing but configs is downloaded."""
-    source = overrides["model_path"]
+    source, revision = overrides["model_path"], overrides.get("revision")
     if source == "demo" or Path(source).exists():
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(source, revision)
         assert checkpoint.folder
         # A folder that holds only some of its weights is refused later, as by `generate`.
         return checkpoint, any(path.suffix in (".safetensors", ".bin") for path in checkpoint.folder.glob("*/*"))
-    replaced = [name for name, setting in REPLACING_SETTINGS.items() if overrides.get(setting)]
-    cached = cached_checkpoint(source)
-    if cached and is_complete(cached, replaced):
+    cached = cached_checkpoint(source, revision)
+    if cached and is_complete(cached, replaced_components(overrides)):
         return cached, True
-    return shipped_checkpoint(source) or open_checkpoint(source), False
+    shipped = None if revision else shipped_checkpoint(source)
+    return shipped or open_checkpoint(source, revision), False
 
 
 def _compiles_whole_model(checkpoint: Checkpoint, overrides: Overrides) -> bool:

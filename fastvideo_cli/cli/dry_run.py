@@ -6,7 +6,7 @@ from fastvideo_cli.jobs.backend import backend_for
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError, notice
-from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, open_checkpoint, shipped_checkpoint
+from fastvideo_cli.models.checkpoint import Checkpoint, Unreachable, shipped_checkpoint
 from fastvideo_cli.outputs.record import to_json
 from fastvideo_cli.parallel.devices import check_device, claim_device
 from fastvideo_cli.parallel.layout import local_ranks
@@ -14,6 +14,7 @@ from fastvideo_cli.settings.overrides import NOT_SETTINGS, Overrides
 from fastvideo_cli.settings.rows import read_rows, stream_rows, until_too_many_errors
 from fastvideo_cli.settings.schema import Batch
 from fastvideo_cli.settings.values import STANDARD_STREAM
+from fastvideo_cli.weights.snapshots import find_checkpoint
 
 
 def print_dry_run(overrides: Overrides, on_one_line: bool) -> None:
@@ -23,7 +24,7 @@ def print_dry_run(overrides: Overrides, on_one_line: bool) -> None:
     if is_piped:
         pipe.check_single_video(overrides)
     rows = until_too_many_errors(stream_rows()) if overrides.get("jobs") == STANDARD_STREAM else read_rows(overrides)
-    checkpoint = _best_known_checkpoint(overrides["model_path"])
+    checkpoint = _best_known_checkpoint(overrides)
     if checkpoint is None:
         size = dict(zip(("height", "width"), overrides.get("preset_size", ())))
         unresolved = {name: value for name, value in overrides.items() if name not in NOT_SETTINGS or name == "seconds"}
@@ -48,9 +49,10 @@ def print_dry_run(overrides: Overrides, on_one_line: bool) -> None:
     print(to_json(first_settings.model_dump(mode="json") | batch_settings, indent))
 
 
-def _best_known_checkpoint(source: str) -> Checkpoint | None:
+def _best_known_checkpoint(overrides: Overrides) -> Checkpoint | None:
+    source = overrides["model_path"]
     try:
-        return open_checkpoint(source)
+        return find_checkpoint(overrides)
     except Unreachable:
         checkpoint = shipped_checkpoint(source)
         unchecked = "its files, and any existing output" if checkpoint else "the model, its size rules and its defaults"

@@ -15,7 +15,6 @@ from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import EXIT_OK, InputError, is_first_rank, notice
-from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.parallel.launcher import announce_other_launcher, launched_ranks
 from fastvideo_cli.parallel.mesh import Group, join_ranks
 from fastvideo_cli.pool.batch import run_batch
@@ -26,6 +25,7 @@ from fastvideo_cli.pool.queue import share
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.rows import Row, read_rows, stream_rows
 from fastvideo_cli.settings.values import STANDARD_STREAM
+from fastvideo_cli.weights.snapshots import find_checkpoint
 
 
 def make_videos(overrides: Overrides, as_json: bool) -> int:
@@ -39,7 +39,7 @@ def make_videos(overrides: Overrides, as_json: bool) -> int:
     streamed = overrides.get("jobs") == STANDARD_STREAM
     rows = [] if streamed else world.run_on_rank0(lambda: read_rows(overrides))
     videos = batch.count_videos(rows, overrides)
-    model = Model.open(open_checkpoint(overrides["model_path"]), overrides, videos).for_batch()
+    model = Model.open(find_checkpoint(overrides), overrides, videos).for_batch()
     model.check_ranks_agree(world)
 
     if streamed:
@@ -62,7 +62,7 @@ def _make_piped(overrides: Overrides) -> int:
     pipe.check_single_video(overrides)
     descriptor = pipe.take_standard_output()
     world = _join_ranks(overrides)
-    model = Model.open(open_checkpoint(overrides["model_path"]), overrides, videos=1)
+    model = Model.open(find_checkpoint(overrides), overrides, videos=1)
     model.check_ranks_agree(world)
     checked = world.run_on_rank0(lambda: pipe.check_piped(model))
     display = choose_display(videos=1) if world.rank == 0 else None

@@ -15,8 +15,8 @@ from fastvideo_cli.engine.segments import without_repeated_frame
 from fastvideo_cli.jobs.resolve import resolve, resolve_machine
 from fastvideo_cli.messages import InputError, flag, notice, times
 from fastvideo_cli.models import detect
-from fastvideo_cli.models.checkpoint import SOUND_DECODERS, WEIGHTED, Checkpoint, components_of, open_checkpoint
-from fastvideo_cli.models.family import Family
+from fastvideo_cli.models.checkpoint import ENCODERS, SOUND_DECODERS, WEIGHTED, Checkpoint, components_of
+from fastvideo_cli.models.family import EXPERTS, Family
 from fastvideo_cli.outputs.extras import check_extras
 from fastvideo_cli.outputs.files import atomic, check_new
 from fastvideo_cli.outputs.formats import FORMATS, check_rate, format_of
@@ -30,6 +30,7 @@ from fastvideo_cli.parallel.mesh import Mesh
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import DECODING, Settings
 from fastvideo_cli.weights.files import check_components, download
+from fastvideo_cli.weights.snapshots import find_checkpoint
 from fastvideo_cli.weights.spec import locate
 
 # What else of a video's settings says what its latents hold.
@@ -112,7 +113,7 @@ def _announce_losses(file: LatentsFile, overrides: Overrides, settings: Settings
 @torch.no_grad()
 def decode_file(path: Path, file: LatentsFile, overrides: Overrides) -> Path:
     """Gives the video's path. In a folder, it is named after the latents."""
-    checkpoint = open_checkpoint(overrides["model_path"])
+    checkpoint = find_checkpoint(overrides, unread=(*EXPERTS, *ENCODERS, "text_encoder_2"))
     family = detect(checkpoint.configs, checkpoint.source)
     settings = _settings(overrides, family)
     name = format_of(settings)

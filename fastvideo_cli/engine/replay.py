@@ -1,7 +1,7 @@
 """Whether a video that was made from a record came out as the recorded one did."""
 
 from fastvideo_cli.jobs.job import Job
-from fastvideo_cli.jobs.stored_key import by_samples
+from fastvideo_cli.jobs.stored_key import older_forms
 from fastvideo_cli.messages import warn
 from fastvideo_cli.outputs.record import Record
 from fastvideo_cli.settings.recorded_run import circumstances
@@ -10,7 +10,8 @@ from fastvideo_cli.settings.recorded_run import circumstances
 def warn_if_replay_differs(job: Job, record: Record) -> None:
     """Nothing is said if the user has changed a setting or an input, since the video is then meant to differ."""
     earlier = job.recorded_run
-    if earlier is None or earlier.key not in (job.key, by_samples(job).key):
+    commits = [job.settings.revision] if job.settings.revision else []
+    if earlier is None or earlier.key not in [form.key for form in (job, *older_forms(job, commits))]:
         return
     if earlier.latents == record["latents"]:
         return

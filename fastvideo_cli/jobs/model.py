@@ -32,13 +32,14 @@ from fastvideo_cli.settings.schema import LOAD, Settings, settings_with
 from fastvideo_cli.settings.values import STANDARD_STREAM
 from fastvideo_cli.weights.build import WeightSpec
 from fastvideo_cli.weights.files import check_components, download
-from fastvideo_cli.weights.fingerprints import files_in, fingerprint_files, fingerprint_model, model_files
+from fastvideo_cli.weights.fingerprints import files_in, fingerprint_files, model_files
 from fastvideo_cli.weights.gates import has_gates
 from fastvideo_cli.weights.lora_alpha import fingerprint_loras
 from fastvideo_cli.weights.lora_files import with_configs
 from fastvideo_cli.weights.quantized import check_linear_precision
 from fastvideo_cli.weights.revised import folder_revisions, lora_revisions
 from fastvideo_cli.weights.single_file import with_scale_maps
+from fastvideo_cli.weights.snapshots import commits_with_same_files, fingerprint_snapshot
 from fastvideo_cli.weights.spec import (
     FILE_SETTINGS,
     REPLACING_SETTINGS,
@@ -47,6 +48,7 @@ from fastvideo_cli.weights.spec import (
     file_sources,
     locate,
     read_weight_spec,
+    replaced_components,
 )
 
 
@@ -110,14 +112,20 @@ class Model:
 
     @property
     def replaced(self) -> list[str]:
-        """The components whose weights the user gives, in place of the checkpoint's."""
-        return [name for name, setting in REPLACING_SETTINGS.items() if self.overrides.get(setting)]
+        return replaced_components(self.overrides)
+
+    @cached_property
+    def commits(self) -> list[str]:
+        """The commits that are known to hold this model, if it is from the Hub."""
+        return commits_with_same_files(self.checkpoint, self.replaced)
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         fingerprints = {}
-        if self.checkpoint.folder:
-            fingerprints["model"] = fingerprint_model(self.checkpoint)
+        if self.checkpoint.revision:
+            fingerprints["model"] = fingerprint_snapshot(self.checkpoint, self.replaced)
+        elif self.checkpoint.folder:
+            fingerprints["model"] = fingerprint_files(model_files(self.checkpoint))
         for setting, paths in self.files.items():
             fingerprint = fingerprint_loras if setting in LORA_SETTINGS else fingerprint_files
             fingerprints[setting.replace("_path", "")] = fingerprint(with_scale_maps(paths))
@@ -156,11 +164,21 @@ class Model:
         if suffix_format(per_video.get("output_path", "")):  # which overrules the format of the other videos
             per_video = {"output_format": None} | per_video
         merged = merge(self.overrides, per_video) | fixed | loras.settings
+        merged = self._with_commit(merged)
         fingerprints = self.fingerprints | loras.fingerprints
         job = prepare(merged, self.family, fingerprints, self.dry, in_memory, self.fetch_image, self.checkpoint)
         if replaced := replaced_by(job.settings):
             check_inputs_survive(replaced, file_ids([*self.input_files, *read_by(job.settings)]))
-        return with_stored_key(replace(job, loras=tuple(loras.added)))
+        return with_stored_key(replace(job, loras=tuple(loras.added)), self.commits)
+
+    def _with_commit(self, overrides: Overrides) -> Overrides:
+        """Name the commit for the video's record. An older record has its commit as the model's fingerprint."""
+        if not self.checkpoint.revision:
+            return overrides
+        overrides = overrides | {"revision": self.checkpoint.revision}
+        if overrides.get("recorded_inputs", {}).get("model") in self.commits:
+            overrides["recorded_inputs"] = overrides["recorded_inputs"] | {"model": self.fingerprints["model"]}
+        return overrides
 
     def typical_job(self) -> Job:
         """Return a job with the settings of the load and no inputs, to estimate memory by."""
@@ -177,6 +195,8 @@ class Model:
         requested = {name: value for name, value in overrides.items() if name in settings_with(LOAD)}
         if requested.get("device") == "auto":
             del requested["device"]
+        if requested.get("revision") in self.commits:
+            del requested["revision"]
         changed = sorted(name for name, value in requested.items() if value != getattr(self.settings, name))
         if changed:
             raise InputError(f"Changing {', '.join(changed)} needs another load, so it cannot differ between videos.")

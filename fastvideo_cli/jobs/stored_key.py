@@ -1,5 +1,9 @@
-"""Videos and journals whose keys cover large files only by samples, as those of the first two releases do."""
+"""Videos and journals under the keys that the first two releases gave them.
 
+Those keys cover large files only by samples, and a model from the Hub by its commit.
+"""
+
+from collections.abc import Iterable
 from dataclasses import replace
 
 from fastvideo_cli.jobs.job import Job
@@ -9,25 +13,28 @@ from fastvideo_cli.outputs.target import find_target, has_journal
 from fastvideo_cli.weights.fingerprints import sampled_part
 
 
-def by_samples(job: Job) -> Job:
-    """Return the job as it is known without the hashes of whole contents."""
+def older_forms(job: Job, commits: Iterable[str]) -> list[Job]:
+    """Return the job with each such key. `commits` are those that hold its model, if that is from the Hub."""
     sampled = {name: sampled_part(fingerprint) for name, fingerprint in job.fingerprints.items()}
-    return replace(job, fingerprints=sampled, stored_key=None)
+    forms = [sampled | {"model": commit} for commit in commits] or [sampled]
+    return [replace(job, fingerprints=form, stored_key=None) for form in forms if form != job.fingerprints]
 
 
-def with_stored_key(job: Job) -> Job:
+def with_stored_key(job: Job, commits: Iterable[str]) -> Job:
     """Give the job such a key, if its output has a video or a journal with that key."""
-    sampled = by_samples(job)
-    if sampled.fingerprints == job.fingerprints:
-        return job
+    for older in older_forms(job, commits):
+        if _is_stored_as(job, older):
+            return replace(job, stored_key=older.key)
+    return job
+
+
+def _is_stored_as(job: Job, older: Job) -> bool:
     try:
-        video = find_target(job.settings, sampled.key).video
+        video = find_target(job.settings, older.key).video
     except InputError:  # it is reported when the job's own key is tried
-        return job
+        return False
     record = read_record(video)
-    if record.get("key") == sampled.key:
-        # A video that was finished from such a journal has the key too, but its record knows the whole contents.
-        is_same_video = record.get("fingerprints") in (sampled.fingerprints, job.fingerprints)
-    else:
-        is_same_video = has_journal(video, sampled.key)
-    return replace(job, stored_key=sampled.key) if is_same_video else job
+    if record.get("key") != older.key:
+        return has_journal(video, older.key)
+    # A video that was finished from such a journal has the key too, but its record knows the whole contents.
+    return record.get("fingerprints") in (older.fingerprints, job.fingerprints)

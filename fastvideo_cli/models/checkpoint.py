@@ -2,17 +2,19 @@
 
 import glob
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, snapshot_download
+from huggingface_hub import constants, errors, model_info, snapshot_download
 
 from fastvideo_cli.messages import InputError, RunError
 from fastvideo_cli.models.causal_wan import with_stock_classes
 from fastvideo_cli.models.component import Component
 from fastvideo_cli.models.family import Configs
+from fastvideo_cli.models.hub_cache import cached_snapshot, time_limit
 from fastvideo_cli.models.stepvideo import layout as stepvideo
 from fastvideo_cli.settings.documents import MAX_CONFIG_BYTES, parse_json, read_text
 from fastvideo_cli.settings.sources import CONFIGS, known_models
@@ -26,6 +28,7 @@ WEIGHTED = ("transformer", "vae", *ENCODERS, *SOUND_DECODERS)
 # LTX-2's, which rewrite the prompt, choose the length or belong to its other pipelines.
 UNUSED = ("processor", "prompt_enhancer", "duration_head", "diffusion_decoder", "latent_upsampler", "transformer_full")
 LIBRARIES = {"diffusers": "diffusers", "transformers": "transformers", "ltx2": "diffusers.pipelines.ltx2"}
+NAMED_FILES = 5  # of those that are missing
 LAYOUT_HINT = "It must be in diffusers' layout, with a model_index.json; on the Hub, such ids often end in -Diffusers."
 
 
@@ -42,7 +45,8 @@ class Checkpoint:
     source: str  # as the user gave it
     configs: Configs
     folder: Path | None  # None where only the configs that we ship are known
-    revision: str | None = None  # set for a model from the Hub
+    revision: str | None = None  # the commit of a model from the Hub
+    hub_failure: InputError | None = None  # why that model has only what is in the cache
 
 
 def components_of(index: Mapping[str, Any]) -> Mapping[str, Component]:
@@ -80,6 +84,12 @@ def hub_error(source: str, error: Exception) -> InputError:
     return kind(f"{source} is not complete on this machine, and could not be fetched from the Hub: {reason}")
 
 
+def lacking(failure: InputError, commit: str | None, files: Sequence[str]) -> InputError:
+    """Return the Hub's failure, with the files that it left missing."""
+    more = f" and {len(files) - NAMED_FILES} more" if len(files) > NAMED_FILES else ""
+    return type(failure)(f"{failure}\nIn the cache, its commit {commit} lacks {', '.join(files[:NAMED_FILES])}{more}.")
+
+
 def literal(files: Iterable[str]) -> list[str]:
     """As patterns for the Hub's client that match just these files."""
     return [glob.escape(file) for file in files]
@@ -96,36 +106,51 @@ def _with_loadable_classes(configs: Configs) -> Configs:
     return stepvideo.with_ported_classes(with_stock_classes(configs))
 
 
-def _fetch_configs(source: str) -> Path:
+def _missing_configs(folder: Path) -> list[str]:
+    index = folder / "model_index.json"
+    files = _config_files(read_json(index)).values() if index.is_file() else [index.name]
+    return [file for file in files if not (folder / file).exists()]
+
+
+def _fetch_configs(source: str, revision: str | None) -> Path:
+    with time_limit():
+        model_info(source, revision=revision)  # the next call would hide a failure, and use the cache
+        folder = Path(snapshot_download(source, revision=revision, allow_patterns=["model_index.json"]))
+        if (folder / "model_index.json").is_file() and (missing := _missing_configs(folder)):
+            snapshot_download(source, revision=folder.name, allow_patterns=literal(missing))
+    return folder
+
+
+def open_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
+    """`revision` is a branch, a tag or a commit on the Hub. If the Hub fails, the cache says what it stands for."""
+    if source == "demo" or Path(source).exists():
+        if revision:
+            raise InputError(f"--revision is for a model on the Hub, and {source} is on this machine.")
+        return read_checkpoint(source, CONFIGS / "demo-model" if source == "demo" else Path(source), revision=None)
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise InputError(f"The model {source} does not exist. Give a diffusers folder, a Hub id (owner/name), or demo.")
     try:
-        folder = Path(snapshot_download(source, allow_patterns=["model_index.json"]))
-        index = folder / "model_index.json"
-        files = _config_files(read_json(index)) if index.is_file() else {}
-        if missing := [file for file in files.values() if not (folder / file).exists()]:
-            snapshot_download(source, revision=folder.name, allow_patterns=literal(missing))
-        return folder
+        folder = _fetch_configs(source, revision)
     except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        raise hub_error(source, error) from None
+        failure = hub_error(f"{source} at --revision {revision}" if revision else source, error)
+        if cached := cached_checkpoint(source, revision):
+            return replace(cached, hub_failure=failure)
+        snapshot = cached_snapshot(source, revision) if isinstance(failure, Unreachable) else None
+        if snapshot and (missing := _missing_configs(snapshot)):
+            raise lacking(failure, snapshot.name, missing) from None
+        raise failure from None
+    return read_checkpoint(source, folder, revision=folder.name)
 
 
-def open_checkpoint(source: str) -> Checkpoint:
-    local = source == "demo" or Path(source).exists()
-    folder = CONFIGS / "demo-model" if source == "demo" else Path(source) if local else _fetch_configs(source)
-    return _read_checkpoint(source, folder, revision=None if local else folder.name)
-
-
-def cached_checkpoint(source: str) -> Checkpoint | None:
+def cached_checkpoint(source: str, revision: str | None = None) -> Checkpoint | None:
     """Return a model of the Hub if its configs are in the cache. The Hub is not asked."""
-    try:
-        folder = Path(snapshot_download(source, allow_patterns=["model_index.json"], local_files_only=True))
-        return _read_checkpoint(source, folder, revision=folder.name)
-    except (OSError, ValueError):
-        return None
+    with suppress(OSError, ValueError):
+        if folder := cached_snapshot(source, revision):
+            return read_checkpoint(source, folder, revision=folder.name)
+    return None
 
 
-def _read_checkpoint(source: str, folder: Path, revision: str | None) -> Checkpoint:
+def read_checkpoint(source: str, folder: Path, revision: str | None) -> Checkpoint:
     if not (folder / "model_index.json").is_file():
         raise InputError(f"{source} is not a whole model. {LAYOUT_HINT}")
     configs = {"model_index": read_json(folder / "model_index.json")}

@@ -46,8 +46,9 @@ def describe(source: str) -> Family:
 
 def describe_run(overrides: Overrides, hardware: Hardware) -> tuple[Family, Overrides]:
     """The model, and the settings with which it would run, but for `--window auto`."""
-    source = overrides["model_path"]
-    checkpoint = shipped_checkpoint(source) or open_checkpoint(source)
+    source, revision = overrides["model_path"], overrides.get("revision")
+    shipped = None if revision else shipped_checkpoint(source)
+    checkpoint = shipped or open_checkpoint(source, revision)
     family = detect(checkpoint.configs, source)
     return family, fixed_window(for_checkpoint(overrides, checkpoint, family, hardware))
 

@@ -11,7 +11,6 @@ import uvicorn
 from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.jobs.resolve import resolve_machine
 from fastvideo_cli.messages import InputError, RunError
-from fastvideo_cli.models.checkpoint import open_checkpoint
 from fastvideo_cli.outputs.target import named_file
 from fastvideo_cli.parallel.devices import check_device
 from fastvideo_cli.parallel.launcher import launched_ranks
@@ -22,6 +21,7 @@ from fastvideo_cli.server.options import Options
 from fastvideo_cli.server.runner import Runner
 from fastvideo_cli.server.store import Store
 from fastvideo_cli.settings.overrides import Overrides
+from fastvideo_cli.weights.snapshots import find_checkpoint
 
 CANCEL_SECONDS = SHUTDOWN_SECONDS + 4  # for the requests that outlast their connections
 
@@ -61,7 +61,7 @@ def open_runner(overrides: Overrides, options: Options, say: Callable[[str], Non
         raise InputError("The server starts its own ranks. Run it without torchrun, and give --num-gpus.")
     overrides = resolve_machine(overrides)
     check_device(overrides["device"], overrides["num_gpus"])
-    model = Model.open(open_checkpoint(overrides["model_path"]), overrides)
+    model = Model.open(find_checkpoint(overrides), overrides)
     if named_file(model.settings.output_path):
         raise InputError(f"--output-path {model.settings.output_path} names one video. A server needs a folder.")
     catalogue = Catalogue(model, options)

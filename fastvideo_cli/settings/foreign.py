@@ -64,7 +64,6 @@ NOT_NEEDED = {
 FIXED = {
     "save_video": (True, "only Python's generate, submit and stream can do without a file"),
     "enable_teacache": (False, "the step cache here is --cache-threshold"),
-    "revision": (None, "the latest is used. Download another, and give its folder as --model-path"),
     "sigmas": (None, "the noise levels here are --timesteps, which are 1000 times those"),
     "transformer_quant": (None, "8-bit weights here are --weight-dtype and --linear-precision"),
     "text_encoder_quant": (None, "the text encoder has only --text-encoder-dtype"),

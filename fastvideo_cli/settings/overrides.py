@@ -135,6 +135,10 @@ def _outdated_layout(earlier: Overrides, later: Overrides, drops_cfg_parallel: b
     return {"sp_size"} if regroups_ranks and "num_gpus" in earlier else set()
 
 
+def _names_another_model(earlier: Overrides, later: Overrides) -> bool:
+    return "model_path" in earlier and "model_path" in later and earlier["model_path"] != later["model_path"]
+
+
 def _overrules_timesteps(overrides: Overrides, steps: int) -> bool:
     return bool(overrides.get("flow_shift")) or overrides.get("num_inference_steps") not in (None, steps)
 
@@ -163,6 +167,8 @@ def merge(*sources: Overrides) -> Overrides:
         values = without_none(overrides)
         dropped = _superseded(overrides, guidance_is_off)
         dropped |= _outdated_layout(merged, values, drops_cfg_parallel="cfg_parallel" in dropped)
+        if _names_another_model(merged, values):
+            dropped.add("revision")
         kept = {name: value for name, value in merged.items() if name not in dropped}
         if "add_on" in kept:
             kept["add_on"] = kept["add_on"].without(dropped)

@@ -26,6 +26,7 @@ from fastvideo_cli.settings.values import (
     Precision,
     PromptChanges,
     Rate,
+    Revision,
     Size,
     Steps,
     Template,
@@ -53,6 +54,10 @@ class SettingsGroup(BaseModel):
 
 class Input(SettingsGroup):
     model_path: ModelSource = setting(..., "ID_OR_FOLDER", "A Hub id, a diffusers folder, or demo.", LOAD)
+    # It is incidental because the model's fingerprint tells what was loaded. A record brings it back all the same.
+    revision: Revision | None = setting(
+        None, "NAME", "A branch, tag or commit of a model on the Hub. Default: main.", LOAD, INCIDENTAL
+    )
     prompt: Text | None = setting(None, "TEXT", "What the video shows.")
     negative_prompt: Text | None = setting(None, "TEXT", "What guidance steers away from.")
     max_sequence_length: Count = setting(..., "N", "Tokens of the prompt that the model reads.", le=8192)
@@ -310,7 +315,7 @@ FIELDS = Settings.model_fields | Shorthands.model_fields  # all that a source ma
 ALIASES = {"steps": "num_inference_steps", "cfg": "guidance_scale", "frames": "num_frames"}
 # Those that `fastvideo decode` takes.
 DECODING = (
-    *("model_path", "vae_path", "decode_timestep", "decode_noise_scale", "device", "vae_dtype"),
+    *("model_path", "revision", "vae_path", "decode_timestep", "decode_noise_scale", "device", "vae_dtype"),
     *("output_path", "output_format", "fps", "crf", "save_frames", "overwrite"),
 )
 GROUPS = (Input, Footage, Weights, Sampling, Causal, Attention, Parallel, Machine, Output, Batch, Shorthands)

@@ -1,6 +1,7 @@
 """Where overrides come from: presets, config files and records."""
 
 import os
+import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -59,6 +60,12 @@ def _defaults_of_newer_settings(recorded: Overrides) -> Overrides:
     return {name: field.default for name, field in fields.items() if name not in known and not field.is_required()}
 
 
+def _recorded_commit(settings: dict[str, Any], fingerprints: dict[str, Any]) -> str | None:
+    """Return the commit of a model from the Hub. Older records have it as the model's fingerprint."""
+    commit = str(settings.get("revision") or fingerprints.get("model"))
+    return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
+
+
 def _read_record(record: dict[str, Any], path: Path) -> Overrides:
     """The settings that make a recorded video again."""
     recorded = read_overrides(pair.entry(path) for pair in _record_settings(record, path))
@@ -66,6 +73,7 @@ def _read_record(record: dict[str, Any], path: Path) -> Overrides:
     recorded_inputs = fingerprints.to_dict() if isinstance(fingerprints, Pairs) else {}
     was_compiled = read_value("compile", record["settings"].to_dict().get("compile"), f"{path}: compile")
     facts = {
+        "revision": _recorded_commit(record["settings"].to_dict(), recorded_inputs),
         "recorded_inputs": recorded_inputs,
         "recorded_run": RecordedRun.of(record),
         "was_compiled": was_compiled or None,

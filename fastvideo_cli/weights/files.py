@@ -1,6 +1,7 @@
 """Weight files: fetch them, check them, and read them."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fastvideo_cli.messages import InputError
-from fastvideo_cli.models.checkpoint import LIBRARIES, WEIGHTED, Checkpoint, components_of, hub_error
+from fastvideo_cli.models.checkpoint import LIBRARIES, WEIGHTED, Checkpoint, components_of, hub_error, lacking
 from fastvideo_cli.models.stepvideo.layout import PORTS
 from fastvideo_cli.weights import pickled
 from fastvideo_cli.weights.fp8 import ScaledTensors, check_quantization
-from fastvideo_cli.weights.hub import fetch_model, shard_names
+from fastvideo_cli.weights.hub import fetch_model, missing_files, shard_names
 from fastvideo_cli.weights.packed import QuantizedWeight
 from fastvideo_cli.weights.stored import Stored, find_weights
 
@@ -29,11 +30,27 @@ def download(checkpoint: Checkpoint, replaced: Collection[str]) -> None:
     """Without the weights of the `replaced` components. A failure is ignored if the cache has all that is needed."""
     if not checkpoint.revision:
         return
+    failure = checkpoint.hub_failure
+    if failure is None:
+        try:
+            fetch_model(checkpoint, replaced)
+            return
+        except Exception as error:  # the Hub's client raises its HTTP library's errors too
+            failure = hub_error(checkpoint.source, error)
     try:
-        fetch_model(checkpoint, replaced)
-    except Exception as error:  # the Hub's client raises its HTTP library's errors too
-        if not is_complete(checkpoint, replaced):
-            raise hub_error(checkpoint.source, error) from None
+        check_components(checkpoint, replaced)
+    except InputError as fault:
+        if missing := _known_to_be_missing(replace(checkpoint, hub_failure=failure), replaced):
+            raise lacking(failure, checkpoint.revision, missing) from None
+        raise type(failure)(f"{failure}\n{fault}") from None
+
+
+def _known_to_be_missing(checkpoint: Checkpoint, replaced: Collection[str]) -> list[str]:
+    try:
+        small_files, weight_files = missing_files(checkpoint, replaced)
+    except InputError:  # the cache has no list of the commit's files
+        return []
+    return weight_files + small_files
 
 
 def is_complete(checkpoint: Checkpoint, replaced: Collection[str]) -> bool:

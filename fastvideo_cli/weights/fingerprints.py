@@ -70,7 +70,3 @@ def model_files(checkpoint: Checkpoint) -> list[Path]:
     components = components_of(checkpoint.configs["model_index"]).values()
     names = "model_index.json", *sorted({component.folder for component in components if component.folder})
     return list(files_in(checkpoint.folder / name for name in names))
-
-
-def fingerprint_model(checkpoint: Checkpoint) -> str:
-    return checkpoint.revision or fingerprint_files(model_files(checkpoint))

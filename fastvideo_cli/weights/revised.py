@@ -14,6 +14,7 @@ from fastvideo_cli.settings.revisions import revision
 from fastvideo_cli.weights.components import is_quantized_by_library
 from fastvideo_cli.weights.files import map_tensors
 from fastvideo_cli.weights.fp8 import scale_names
+from fastvideo_cli.weights.hub import missing_files, remote_tensor_names
 from fastvideo_cli.weights.lora import group_by_module
 from fastvideo_cli.weights.lora_alpha import read_alphas
 from fastvideo_cli.weights.lora_experts import serves_second_too
@@ -30,9 +31,9 @@ def folder_revisions(checkpoint: Checkpoint, replacements: Mapping[str, Sequence
         elif not (name.startswith(WEIGHTED) and checkpoint.folder and component.folder):
             continue
         else:
-            # Before a model is downloaded, only its config can tell.
             is_declared = name in EXPERTS and "quantization_config" in checkpoint.configs.get(name, {})
             is_scaled = is_declared or _has_scales(name, checkpoint.folder / component.folder)
+            is_scaled = is_scaled or _has_scales_on_hub(checkpoint, name, replacements.keys())
         if is_scaled:
             return revision("reading a folder's fp8 scales")
     return {}
@@ -46,6 +47,18 @@ def _has_scales(component: str, folder: Path) -> bool:
             if scale_names(map_tensors(path)):
                 return True
     return False
+
+
+def _has_scales_on_hub(checkpoint: Checkpoint, component: str, replaced: Collection[str]) -> bool:
+    """Look into the files that are still to be downloaded, so that the key is the same afterwards."""
+    if not checkpoint.revision or checkpoint.hub_failure:
+        return False
+    folder = components_of(checkpoint.configs["model_index"])[component].folder
+    if component not in EXPERTS and checkpoint.configs.get(component, {}).get("quantization_config"):
+        return False
+    _, missing = missing_files(checkpoint, replaced)
+    names = [name for name in missing if name.startswith(f"{folder}/") and name.endswith(".safetensors")]
+    return any(scale_names(remote_tensor_names(checkpoint, name)) for name in names)
 
 
 def lora_revisions(files: Mapping[str, Sequence[Path]]) -> dict[str, str]:

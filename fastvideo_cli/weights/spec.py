@@ -12,6 +12,7 @@ from huggingface_hub.errors import HFValidationError
 from fastvideo_cli.messages import InputError, flag, notice
 from fastvideo_cli.models.checkpoint import Checkpoint, hub_error
 from fastvideo_cli.models.family import EXPERTS, Family
+from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights import pickled
 from fastvideo_cli.weights.build import WeightSpec, check_shapes, empty_model
@@ -42,6 +43,11 @@ HUB_FILE = re.compile(
 )
 HUB_REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(?P<repository>\w[\w.-]*/\w[\w.-]*)/?")
 Files = dict[str, list[Path]]  # by setting
+
+
+def replaced_components(overrides: Overrides) -> list[str]:
+    """Return the components whose weights the user gives, in place of the checkpoint's."""
+    return [name for name, setting in REPLACING_SETTINGS.items() if overrides.get(setting)]
 
 
 def file_sources(settings: Settings, name: str) -> tuple[str, ...]:

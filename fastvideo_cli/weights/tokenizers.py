@@ -71,7 +71,8 @@ def prompt_revisions(checkpoint: Checkpoint, texts: Collection[str], fetch: bool
         return {}
     name = f"{tokenizer.folder}/tokenizer.json"
     path = checkpoint.folder / name
-    if checkpoint.revision and fetch and not path.is_file():  # so that the key is the same after the download
+    can_fetch = fetch and checkpoint.revision and not checkpoint.hub_failure
+    if can_fetch and not path.is_file():  # so that the key is the same after the download
         with suppress(EntryNotFoundError):  # which includes a Hub that cannot be reached
             hf_hub_download(checkpoint.source, name, revision=checkpoint.revision)
     unknown_id, known = _vocabulary(path, file_version(path))

@@ -170,7 +170,7 @@ def test_a_gated_model_says_what_to_do(fastvideo, monkeypatch):
     def refuse(*args, **kwargs):
         raise GatedRepoError.__new__(GatedRepoError)
 
-    monkeypatch.setattr("fastvideo_cli.models.checkpoint.snapshot_download", refuse)
+    monkeypatch.setattr("fastvideo_cli.models.checkpoint.model_info", refuse)
     assert "Accept its licence" in fastvideo("generate", model_path="owner/model", **BASE, status=2).stderr
 
 
