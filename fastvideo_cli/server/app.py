@@ -122,14 +122,14 @@ async def retrieve_model(name: str, runner: Server) -> Response:
 def _model(runner: Runner) -> dict[str, Any]:
     catalogue = runner.catalogue
     family, settings = catalogue.model.family, catalogue.model.settings
+    defaults = settings.model_dump(include={"prompt", "width", "height", "num_frames", "fps", "num_inference_steps"})
+    seed = catalogue.model.overrides.get("seed", -1)
     return {
         "id": catalogue.model_name,
         "object": "model",
         "created": STARTED_AT,
         "owned_by": "fastvideo",
-        "defaults": settings.model_dump(
-            include={"prompt", "width", "height", "num_frames", "fps", "num_inference_steps"}
-        ),
+        "defaults": defaults | {"seed": None if seed == -1 else seed},
         "input_reference": family.image,
         "last_image": family.last_image,
         "video": family.takes_video,

@@ -3,17 +3,19 @@
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+from fastvideo_cli.jobs.model import Model
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.server.errors import ApiError, invalid
 from fastvideo_cli.server.options import MAX_LORAS, MAX_TEXT_LENGTH
+from fastvideo_cli.server.sizes import check_size
 from fastvideo_cli.server.store import Order
 from fastvideo_cli.settings.documents import Entry
 from fastvideo_cli.settings.hints import nearest
 from fastvideo_cli.settings.overrides import Overrides
 from fastvideo_cli.settings.reading import read_overrides, read_value
-from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.settings.values import frames_of_seconds
 
 SETTING_FIELDS = (
@@ -69,11 +71,12 @@ UPLOAD_FIELDS = {  # with their settings
 }
 FIELDS = ("model", "size", "seconds", "lora", "lora_scale", "prompt_at", *UPLOAD_FIELDS, *SETTING_FIELDS)
 LIST_FIELDS = ("lora", "lora_scale", "prompt_at", "timesteps", "window", "reference_image")
+SIZE_FIELDS = ("width", "height", "num_frames", "chunk_frames", "num_inference_steps")
 
 Value = str | bytes  # text, or an uploaded file
 
 
-def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], defaults: Settings) -> Order:
+def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], model: Model, max_pixels: int) -> Order:
     """A list comes as a repeated field, perhaps with `[]` after its name."""
     texts: dict[str, list[str]] = defaultdict(list)
     uploads: dict[str, list[bytes]] = defaultdict(list)
@@ -93,18 +96,32 @@ def read_order(pairs: Iterable[tuple[str, Value]], model_names: Iterable[str], d
         message = f"model is {reprlib.repr(single['model'])}, but this server has only {served}."
         raise ApiError(400, "model_not_found", message, "model")
 
+    defaults = model.settings
+    counts = _counts(single)
     entries = [Entry(name, value, place=name) for name, value in single.items() if name in SETTING_FIELDS]
     if "prompt_at" in texts:
         entries.append(Entry("prompt_at", texts["prompt_at"], place="prompt_at"))
     if "size" in single:
-        _read("size", single["size"], "size")  # so that its error names the field
+        counts |= zip(("width", "height"), _read("size", single["size"], "size") or ())
         entries.append(Entry("size", single["size"], place="size"))
     if "seconds" in single:
         seconds = _read("seconds", single["seconds"], "seconds")
         fps = _read("fps", single.get("fps", defaults.fps), "fps")
         segments = _read("segments", single.get("segments", defaults.segments), "segments")
-        entries.append(Entry("num_frames", frames_of_seconds(seconds, fps, segments), "num_frames (from seconds)"))
+        counts["num_frames"] = frames_of_seconds(seconds, fps, segments)
+        entries.append(Entry("num_frames", counts["num_frames"], "num_frames (from seconds)"))
+    if min(counts.values(), default=0) > 0:
+        check_size(counts, defaults, model.family, max_pixels)
     return Order(_read_settings(entries), _read_loras(texts["lora"], texts["lora_scale"]), dict(uploads))
+
+
+def _counts(texts: dict[str, str]) -> dict[str, int]:
+    """Return the whole numbers that set a video's size, however large. Reading the settings explains any other text."""
+    counts = {}
+    for name in texts.keys() & SIZE_FIELDS:
+        with suppress(ValueError, OverflowError):
+            counts[name] = int(float(texts[name]))
+    return counts
 
 
 def _check_field(name: str, value: Value, repeated: bool) -> None:

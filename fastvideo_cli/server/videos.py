@@ -46,7 +46,7 @@ async def create(request: Request, runner: Server, idempotency_key: IdempotencyK
         return _reply(runner, earlier.id)
     catalogue = runner.catalogue
     names = catalogue.model_name, catalogue.model.checkpoint.source
-    order = read_order(fields, names, catalogue.model.settings)
+    order = read_order(fields, names, catalogue.model, catalogue.options.max_pixels)
     order = await run_in_threadpool(catalogue.place_input_reference, order)
     return _reply(runner, await run_in_threadpool(_enqueue, runner, order, submission))
 
@@ -58,7 +58,7 @@ def make_again(video_id: str, runner: Server, idempotency_key: IdempotencyKey = 
     if earlier := _earlier(runner, submission):
         return _reply(runner, earlier.id)
     job = _stored(runner, video_id)
-    if job.model != runner.catalogue.model_name:
+    if not runner.catalogue.has_model_of(job):
         raise ApiError(400, "model_not_found", f"This video is from {job.model}, which the server does not have now.")
     order = runner.store.order_of(job)
     return _reply(runner, _enqueue(runner, replace(order, settings=order.settings | {"seed": -1}), submission))
@@ -91,7 +91,17 @@ async def retrieve(video_id: str, runner: Server) -> Response:
 def delete(video_id: str, runner: Server) -> Response:
     if not runner.delete(video_id):
         raise _not_found()
-    return JSONResponse({"id": video_id, "object": "video.deleted", "deleted": True})
+    return _deleted(video_id)
+
+
+@router.post("/{video_id}/cancel")
+def cancel(video_id: str, runner: Server) -> Response:
+    """Delete the job only if it has not ended. Its file lands a moment before the store says so."""
+    has_landed = runner.store.video_path(_stored(runner, video_id)).exists()
+    if not has_landed and runner.delete(video_id, only_queued=True):
+        return _deleted(video_id)
+    _stored(runner, video_id)  # another request may have deleted it meanwhile
+    raise ApiError(409, "video_ended", "This job ended before it could be cancelled, so it is kept.")
 
 
 @router.get("/{video_id}/content")
@@ -168,6 +178,10 @@ def _enqueue(runner: Runner, order: Order, submission: Submission) -> str:
     return job.id
 
 
+def _deleted(video_id: str) -> Response:
+    return JSONResponse({"id": video_id, "object": "video.deleted", "deleted": True})
+
+
 def _not_found() -> ApiError:
     return ApiError(404, "video_not_found", "There is no video with this id.")
 
@@ -210,4 +224,5 @@ def _video(runner: Runner, job: StoredJob, running: Running | None) -> dict[str,
         "live": status == "in_progress" and bool(running and running.is_fragmented),
         "lora": list(job.loras),
         "notices": notices,
+        "waiting_for": runner.waiting_for(job) if status == "queued" else None,
     }
