@@ -1,6 +1,7 @@
 """The page, in Chromium. Screenshots go to the folder that SCREENSHOTS names, if it is set."""
 
 import os
+import re
 import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -47,9 +48,9 @@ def open_page(browser):
     assert not [problem for problem in problems if not str(problem).startswith("data:")]
 
 
-def screenshot(page, name):
+def screenshot(page, name, full_page=True):
     if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png", full_page=True)
+        page.screenshot(path=f"{folder}/{name}.png", full_page=full_page)
 
 
 def test_a_causal_video_plays_while_it_is_made(open_page):
@@ -195,3 +196,251 @@ def test_a_video_plays_with_its_sound_and_a_gif_shows_as_a_picture(open_page, mo
         until(lambda: player.evaluate("video => video.webkitAudioDecodedByteCount > 0 && video.currentTime > 0"))
         assert player.evaluate("video => video.duration") == pytest.approx(17 / 12, abs=1 / 12)
         expect(page.get_by_alt_text("The video", exact=True)).to_have_js_property("naturalWidth", 160)
+
+
+# What goes wrong. The tests that need no restart share a server.
+
+QUICK = BASE | SMALL | {"num_inference_steps": 2}
+SEED = 2**53 + 1
+
+
+@pytest.fixture(scope="module")
+def shared_server(model, tmp_path_factory):
+    with serving(
+        QUICK | {"model_path": model(), "seed": SEED, "output_path": tmp_path_factory.mktemp("jobs")}
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    yield shared_server
+    for video in listed(shared_server):
+        shared_server.http.delete(f"/v1/videos/{video['id']}")
+    until(lambda: not shared_server.runner.running)
+
+
+def listed(server):
+    return server.http.get("/v1/videos", params={"limit": 100}).json()["data"]
+
+
+def card_of(page, prompt):
+    return page.get_by_role("listitem").filter(has=page.get_by_text(prompt, exact=True))
+
+
+def slow_double_click(page, button, has_acted):
+    """Click twice on one spot, with the second click after the page has shown what the first did."""
+    button.hover()
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        has_acted()
+    page.evaluate("fetch('health').then(() => fetch('health'))")  # by when a second request has been answered
+
+
+def test_a_double_click_cancels_one_job(open_page, server):
+    with server.held_at(0):
+        first = server.create(prompt="first")
+        server.create(prompt="second")
+        page = open_page(server.url)
+        cancel = card_of(page, "second").get_by_role("button", name="Cancel")
+        slow_double_click(page, cancel, lambda: expect(card_of(page, "second")).to_have_count(0))
+        assert [video["id"] for video in listed(server)] == [first["id"]]
+
+
+def test_cancel_spares_a_video_that_has_just_finished(open_page, server):
+    requests = []
+    with server.held_at(0):
+        video = server.create()
+        page = open_page(server.url)
+        page.route(f"**/{video['id']}{{,/cancel}}", lambda route: requests.append(route))
+        page.get_by_role("button", name="Cancel").click()
+    server.ended(video)
+    expect(page.get_by_role("button", name="Download")).to_be_visible()
+    requests.pop().continue_()
+    expect(page.locator(".card .error")).to_contain_text("so it is kept")
+    assert server.status(video)["status"] == "completed" and server.path(video).exists()
+
+
+@pytest.mark.parametrize("moment", ["its file has landed", "it ends during the request"])
+def test_the_server_cancels_no_finished_video(server, monkeypatch, moment):
+    store, released = server.runner.store, threading.Event()
+    complete, delete = store.complete, store.delete
+
+    def delete_late(*args, **options):
+        released.set()
+        until(lambda: store.get(video["id"]).status == "completed")
+        return delete(*args, **options)
+
+    with monkeypatch.context() as patch, server.at_each_step(lambda _: moment.startswith("its") or released.wait(WAIT)):
+        patch.setattr(store, "complete", lambda *args: (released.wait(WAIT), complete(*args)))
+        patch.setattr(store, "delete", delete_late)
+        video = server.create()
+        if moment == "its file has landed":
+            until(server.path(video).exists)
+        reply = server.http.post(f"/v1/videos/{video['id']}/cancel")
+        released.set()
+    assert (reply.status_code, reply.json()["error"]["code"]) == (409, "video_ended")
+    assert server.ended(video)["status"] == "completed" and server.path(video).exists()
+
+
+@pytest.mark.parametrize("name", ["Make video", "Another seed"])
+def test_a_double_click_or_a_lost_reply_makes_one_job(open_page, server, name):
+    server.ended(server.create())
+    page = open_page(server.url)
+    cards, button = page.get_by_role("listitem"), page.get_by_role("button", name=name).last
+    page.get_by_label("Prompt").fill("a fox")
+    slow_double_click(page, button, lambda: expect(cards).to_have_count(2))
+    assert len(listed(server)) == 2
+
+    page.route(re.compile("/(videos|again)$"), lambda route: (route.fetch(), route.abort()), times=1)
+    button.click()
+    expect(page.get_by_text("made only once")).to_be_visible()
+    assert len(listed(server)) == 3
+    for count in (3, 4):  # the repeat, and then a new request
+        with page.expect_response(lambda response: response.request.method == "POST"):
+            button.click()
+        expect(page.locator("[aria-busy=true]")).to_have_count(0)
+        assert len(listed(server)) == count
+
+
+def test_the_page_says_that_the_server_hangs(open_page, server, monkeypatch):
+    page = open_page(server.url)
+    expect(page.get_by_label("Prompt")).to_be_visible()
+    released, read_page = threading.Event(), server.runner.store.page
+    # This call is made on the event loop, so the whole server stands still.
+    monkeypatch.setattr(server.runner.store, "page", lambda *args: released.wait(WAIT) and read_page(*args))
+    try:
+        expect(page.locator("#connection")).to_have_text("The server is not answering.")
+    finally:
+        released.set()
+    expect(page.locator("#connection")).to_be_empty()
+
+
+@pytest.mark.parametrize("height", [390, 640])
+def test_the_forms_button_can_be_reached_in_a_low_window(open_page, server, height):
+    with server.held_at(0):
+        for _ in range(12):
+            server.create()
+        page = open_page(server.url, viewport={"width": 844, "height": height})
+        expect(page.get_by_role("listitem")).to_have_count(12)
+        page.get_by_label("Prompt").evaluate("field => field.rows = 8")  # as after dragging its corner
+        page.mouse.move(25, 200)
+        button = page.get_by_role("button", name="Make video")
+        for _ in range(5):
+            if button.evaluate("button => button.getBoundingClientRect().bottom > innerHeight"):
+                page.mouse.wheel(0, 150)
+                page.wait_for_timeout(150)
+        expect(button).to_be_in_viewport(ratio=1)
+        screenshot(page, f"low-{height}", full_page=False)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        {"Width": 99999, "Height": 99999},
+        {"Width": 5000},
+        {"Width": 4096, "Height": 4096, "Frames": 81},
+        {"Frames": 10**15},
+        {"Width": 99999, "Height": 50000, "Frames": 99999},
+    ],
+)
+def test_a_huge_size_is_answered_with_one_that_fits(open_page, server, typed):
+    page = open_page(server.url)
+    button, problem = page.get_by_role("button", name="Make video"), page.locator("#order .error")
+    for label, value in ({"Prompt": "a fox"} | typed).items():
+        page.get_by_label(label).fill(str(value))
+    button.click()
+    expect(problem).to_contain_text("The most that fits")
+    screenshot(page, "huge", full_page=False)
+    advice = re.search(r"fits is (\d+) × (\d+) with (\d+) frames", problem.inner_text().replace(",", ""))
+    with server.held_at(0) as reached:
+        server.create()  # which keeps the large job from starting
+        reached.wait(WAIT)
+        large = server.create(**dict(zip(("width", "height", "num_frames"), advice.groups())))
+        server.http.delete(f"/v1/videos/{large['id']}")
+    assert (large["size"], large["num_frames"]) == (f"{advice[1]}x{advice[2]}", int(advice[3]))
+
+
+def test_messages_are_in_the_forms_words(open_page, server):
+    page = open_page(server.url)
+    page.get_by_label("Prompt").fill("a fox")
+    page.get_by_label("Frames").fill("10")
+    page.get_by_label("Steps").fill("5000")
+    page.get_by_role("button", name="Make video").click()
+    expect(page.locator("#order .error")).to_have_text("The video has 5,000 steps, and the limit is 200.")
+    page.get_by_label("Steps").fill("")
+    page.get_by_role("button", name="Make video").click()
+    expect(page.locator(".notices")).to_contain_text("Using Frames 9, not 10")
+    server.create(window="9,9,9")
+    expect(page.locator(".notices").first).to_contain_text(re.compile(r"so attention is dense\.$"))
+
+
+def test_the_seed_the_new_job_and_the_running_job_are_in_view(open_page, server):
+    with server.held_at(0) as reached:
+        server.create(prompt="the running one")
+        reached.wait(WAIT)
+        for _ in range(30):
+            server.create()
+        page = open_page(server.url)
+        expect(page.get_by_label("Seed")).to_have_attribute("placeholder", str(SEED))
+        running = card_of(page, "the running one")
+        expect(page.locator("#running")).to_be_in_viewport()
+        page.get_by_role("button", name="Now at 47%: the running one").click()
+        expect(running).to_be_in_viewport(ratio=0.99)
+        screenshot(page, "queue", full_page=False)
+        running.first.get_by_role("button", name="Another seed").click()
+        expect(running).to_have_count(2)
+        expect(running.first).to_be_in_viewport(ratio=0.99)
+        expect(running.first.locator(".state")).to_have_text("Queued")
+        for video in listed(server):
+            assert server.http.post(f"/v1/videos/{video['id']}/cancel").json()["deleted"]
+
+
+def test_a_live_video_that_breaks_off_plays_once_it_is_finished(open_page):
+    settings = {"device": "cpu", "height": 80, "width": 128, "num_frames": 21, "chunk_frames": 3}
+    with serving(settings, config="demo") as server:
+        page = open_page(server.url)
+        with server.held_at(0):
+            page.route("**/content", lambda route: route.abort())
+            with page.expect_event("requestfailed"):
+                server.create(prompt="lava drifting up")
+        with page.expect_event("requestfailed", lambda _: listed(server)[0]["status"] == "completed"):
+            pass
+        page.unroute("**/content")
+        expect(page.locator("video")).to_be_visible()
+        expect(page.locator("video")).not_to_have_js_property("currentTime", 0)
+        expect(page.locator(".error:not(:empty)")).to_have_count(0)
+
+
+def test_the_page_follows_a_server_that_starts_again(open_page, model):
+    settings = QUICK | {"model_path": model()}
+    with serving(settings) as server:
+        port = server.http.base_url.port
+        server.ended(server.create(prompt="finished"))
+        page = open_page("about:blank")
+        page.route("**/content", lambda route: route.abort())  # as when the server goes just then
+        page.goto(server.url)
+        expect(page.get_by_label("Seed")).to_have_attribute("placeholder", "random")
+        page.get_by_label("Prompt").fill("a draft")
+        server.runner._stopping.set()  # so that it takes no more jobs
+        server.create(prompt="unfinished")
+        expect(card_of(page, "unfinished").locator(".state")).to_have_text("Queued")
+    expect(page.locator("#connection")).to_contain_text("not answering")
+    page.unroute("**/content")
+
+    variant = VARIANTS["wan-experts-i2v"]
+    with serving(QUICK | {"model_path": model(variant.model), "width": 96}, port=port):
+        expect(card_of(page, "finished").locator("video")).to_have_js_property("videoWidth", 80)
+        expect(page.locator("#model")).to_have_text(f"{variant.model}-model")
+        expect(page.get_by_label("Width")).to_have_attribute("placeholder", "96")
+        expect(page.get_by_label("Prompt")).to_have_value("a draft")
+        expect(card_of(page, "unfinished")).to_contain_text(re.compile("Waiting for a server.*wan-model", re.DOTALL))
+        expect(page.locator("#connection")).to_be_empty()
+        expect(page.locator(".error:not(:empty)")).to_have_count(0)
+
+        page.get_by_label("Image", exact=True).set_input_files({"name": "a.png", "mimeType": "", "buffer": b"text"})
+        page.get_by_role("button", name="Make video").click()
+        expect(page.locator("#order .error")).to_contain_text("Image")
+        expect(page.locator("#order .error")).not_to_contain_text("input_reference")
+        screenshot(page, "restarted")

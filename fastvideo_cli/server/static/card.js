@@ -1,14 +1,18 @@
 // One video in the gallery. Users' text goes in only through textContent.
 
-import { call } from "./api.js";
+import { NoAnswer, Submitter, Unauthorised, blobUrl, call, json } from "./api.js";
 import { canPlayLive, playLive } from "./live.js";
+import { inFormWords } from "./words.js";
 
 // What stands for a format that a browser's player does not take.
 const PICTURES = { gif: "video", webp: "video", mov: "thumbnail" };
 
 export const isUnfinished = (video) => video.status === "queued" || video.status === "in_progress";
 
-function setText(element, text) {
+// A proxy answers for a server that is down, and a server that starts again may want another key.
+const isPassing = (error) => error instanceof NoAnswer || error instanceof Unauthorised || error.status > 500;
+
+export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text; // or a selection would be lost at each poll
 }
 
@@ -17,8 +21,11 @@ export class Card {
   #content = null;
   #live = null; // the stream that the player has, or had whole
   #inView = false;
+  #mediaIsDue = false; // its last load failed, and the next poll tries again
+  #submitter = new Submitter();
   #removal = new AbortController();
 
+  // `onChange` gets the new video, if the card has queued one.
   constructor(video, onChange) {
     this.element = document.querySelector("#card").content.firstElementChild.cloneNode(true);
     this.path = `v1/videos/${video.id}`;
@@ -31,8 +38,8 @@ export class Card {
       control.setAttribute("aria-describedby", `prompt-${video.id}`);
     }
     this.#onClick(".download", () => this.#download());
-    this.#onClick(".again", () => call(`${this.path}/again`, { method: "POST" }));
-    this.#onClick(".delete", () => this.#delete());
+    this.#onClick(".again", () => this.#submitter.submit(`${this.path}/again`));
+    this.#onClick(".delete", () => (isUnfinished(this.video) ? this.#cancel() : this.#delete()));
 
     this.observer = new IntersectionObserver((entries) => {
       this.#inView = entries.at(-1).isIntersecting;
@@ -47,17 +54,19 @@ export class Card {
     this.video = video;
     this.element.dataset.status = video.status;
     const facts = [video.size.replace("x", " × "), `${video.seconds} s`, `${video.num_inference_steps} steps`];
-    const state = { queued: "Queued", in_progress: `${video.progress}%`, failed: "Failed", completed: "" };
+    const needs = video.waiting_for ? [video.model, ...video.lora] : video.lora;
+    const queued = video.waiting_for ? `Waiting for ${inFormWords(video.waiting_for)}` : "Queued";
+    const state = { queued, in_progress: `${video.progress}%`, failed: "Failed", completed: "" };
     setText(this.#part(".prompt"), video.prompt);
-    setText(this.#part(".facts"), [...facts, `seed ${video.seed}`, ...video.lora].join(" · "));
-    setText(this.#part(".notices"), video.notices.join("\n"));
+    setText(this.#part(".facts"), [...facts, `seed ${video.seed}`, ...needs].join(" · "));
+    setText(this.#part(".notices"), video.notices.map(inFormWords).join("\n"));
     setText(this.#part(".state"), state[video.status]);
     setText(this.#part(".delete"), isUnfinished(video) ? "Cancel" : "Delete");
-    if (video.error) setText(this.#part(".error"), video.error.message);
+    if (video.error) setText(this.#part(".error"), inFormWords(video.error.message));
     this.#part("progress").value = video.progress;
     this.#part("progress").hidden = !isUnfinished(video);
     this.#part(".download").hidden = video.status !== "completed";
-    if (statusChanged || video.status === "in_progress") this.#showMedia();
+    if (statusChanged || this.#mediaIsDue || video.status === "in_progress") this.#showMedia();
   }
 
   remove() {
@@ -74,18 +83,22 @@ export class Card {
   }
 
   #onClick(selector, action) {
-    this.#part(selector).addEventListener("click", async () => {
+    const button = this.#part(selector);
+    button.addEventListener("click", async () => {
+      if (button.ariaBusy === "true") return;
+      button.ariaBusy = "true";
+      if (!this.video.error) setText(this.#part(".error"), "");
       try {
-        await action();
-        if (!this.video.error) setText(this.#part(".error"), "");
-        this.onChange();
+        this.onChange(await action());
       } catch (error) {
-        setText(this.#part(".error"), error.message);
+        setText(this.#part(".error"), inFormWords(error.message));
       }
+      button.ariaBusy = "false";
     });
   }
 
   async #showMedia() {
+    this.#mediaIsDue = false;
     if (!this.#inView) {
       this.player.pause();
     } else if (this.video.live && canPlayLive()) {
@@ -93,7 +106,10 @@ export class Card {
     } else if (this.video.status === "in_progress") {
       await this.#showPreview().catch(() => {}); // the next poll tries again
     } else if (this.video.status === "completed") {
-      await this.#play().catch((error) => setText(this.#part(".error"), error.message));
+      await this.#play().catch((error) => {
+        this.#mediaIsDue = isPassing(error);
+        if (!this.#mediaIsDue) setText(this.#part(".error"), error.message);
+      });
     }
   }
 
@@ -118,13 +134,10 @@ export class Card {
   }
 
   #contentUrl() {
-    this.#content ??= call(`${this.path}/content`)
-      .then((response) => response.blob())
-      .then((blob) => URL.createObjectURL(blob))
-      .catch((error) => {
-        this.#content = null;
-        throw error;
-      });
+    this.#content ??= blobUrl(`${this.path}/content`).catch((error) => {
+      this.#content = null;
+      throw error;
+    });
     return this.#content;
   }
 
@@ -140,9 +153,9 @@ export class Card {
 
   async #showPicture(variant) {
     if (this.image.alt === "The video") return;
-    const response = await call(`${this.path}/content?variant=${variant}`);
+    const url = await blobUrl(`${this.path}/content?variant=${variant}`);
     URL.revokeObjectURL(this.image.src);
-    this.image.src = URL.createObjectURL(await response.blob());
+    this.image.src = url;
     this.image.alt = "The video";
     this.image.hidden = false;
   }
@@ -161,8 +174,13 @@ export class Card {
     link.click();
   }
 
+  // Unlike deleting, this spares a video that has been finished since the last poll.
+  async #cancel() {
+    await json(`${this.path}/cancel`, { method: "POST" });
+  }
+
   async #delete() {
     if (this.video.status === "completed" && !confirm("Delete this video from the server?")) return;
-    await call(this.path, { method: "DELETE" });
+    await json(this.path, { method: "DELETE" });
   }
 }

@@ -1,51 +1,82 @@
 // The forms, and the polling that keeps the gallery current.
 
-import { Unauthorised, hasKey, json, setKey } from "./api.js";
-import { Card, isUnfinished } from "./card.js";
+import { NoAnswer, Submitter, Unauthorised, hasKey, json, setKey } from "./api.js";
+import { Card, isUnfinished, setText } from "./card.js";
+import { inFormWords } from "./words.js";
 
 const PAGE = 24;
 const LARGEST_PAGE = 100;
 const BUSY_POLL_MS = 500;
 const IDLE_POLL_MS = 3000;
+const PATIENCE_MS = 3000;
+const SILENCE = "The server is not answering.";
 
 const find = (selector) => document.querySelector(selector);
 const order = find("#order");
 const signIn = find("#sign-in");
 const cards = new Map();
+const submitter = new Submitter();
 let shown = PAGE;
-let model = null;
+let runningId = null;
+let formModel = null; // as JSON
 let timer = null;
 let latestPoll = 0;
 
-function setUpOrder() {
+// A server that starts again may have another model, or other defaults. What was typed stays.
+function setUpOrder(model) {
+  if (JSON.stringify(model) === formModel) return;
+  formModel = JSON.stringify(model);
   const fields = order.elements;
   find("#model").textContent = model.id;
   for (const [name, value] of Object.entries(model.defaults)) {
     if (fields[name]) fields[name].placeholder = value ?? "";
   }
+  fields.seed.placeholder ||= "random";
   for (const name of ["input_reference", "last_image"]) {
     fields[name].disabled = model[name] === "never";
     fields[name].required = model[name] === "required";
   }
   find("#no-image").hidden = !fields.input_reference.disabled;
   fields.last_image.parentElement.hidden = fields.last_image.disabled;
-  fields.lora.append(...model.loras.map((name) => new Option(name, name)));
+  const loras = model.loras.map((name) => new Option(name, name, false, name === fields.lora.value));
+  fields.lora.replaceChildren(new Option("none", ""), ...loras);
   fields.lora.parentElement.hidden = model.loras.length === 0;
 }
 
+// Return the newest videos, as far back as the oldest one that is running. Ids rise with time.
 async function listVideos() {
-  const videos = [];
+  const running = await json("v1/videos?status=in_progress&order=asc&limit=1");
+  const isWanted = (video, place) => place < shown || (running.first_id !== null && video.id >= running.first_id);
+  const fetched = [];
   let page = { has_more: true };
-  while (page.has_more && videos.length < shown) {
+  while (page.has_more && fetched.every(isWanted)) {
     const after = page.last_id ? `&after=${page.last_id}` : "";
-    page = await json(`v1/videos?limit=${Math.min(shown - videos.length, LARGEST_PAGE)}${after}`);
-    videos.push(...page.data);
+    const limit = page.last_id ? LARGEST_PAGE : Math.min(shown + 1, LARGEST_PAGE);
+    page = await json(`v1/videos?limit=${limit}${after}`);
+    fetched.push(...page.data);
   }
-  return { videos, hasMore: page.has_more };
+  const videos = fetched.filter(isWanted);
+  return { videos, hasMore: videos.length < fetched.length };
+}
+
+function showRunning(videos) {
+  const video = videos.findLast((video) => video.status === "in_progress");
+  runningId = video?.id;
+  find("#running").hidden = !video;
+  if (video) setText(find("#running"), `Now at ${video.progress}%: ${video.prompt}`);
+}
+
+const reveal = (id) => cards.get(id)?.element.scrollIntoView({ block: "nearest" });
+
+async function showChange(queuedVideo) {
+  if (queuedVideo) find("#announcement").textContent = "The video is queued.";
+  await poll();
+  if (queuedVideo) reveal(queuedVideo.id);
 }
 
 // Cards stay where they are, so that playback and the keyboard's focus go on.
 function showVideos({ videos, hasMore }) {
+  shown = Math.max(shown, videos.length); // so that a running video stays when it ends
   const ids = new Set(videos.map((video) => video.id));
   for (const [id, card] of cards) {
     if (ids.has(id)) continue;
@@ -57,7 +88,7 @@ function showVideos({ videos, hasMore }) {
   videos.forEach((video, place) => {
     const card = cards.get(video.id);
     if (!card) {
-      cards.set(video.id, new Card(video, poll));
+      cards.set(video.id, new Card(video, showChange));
       gallery.insertBefore(cards.get(video.id).element, gallery.children[place] ?? null);
       return;
     }
@@ -72,6 +103,7 @@ function showVideos({ videos, hasMore }) {
 
 function askForKey(error) {
   find("main").hidden = true;
+  find("#connection").textContent = "";
   signIn.hidden = false;
   signIn.querySelector(".error").textContent = hasKey() ? error.message : "";
   signIn.elements.key.select();
@@ -80,29 +112,45 @@ function askForKey(error) {
 async function poll() {
   clearTimeout(timer);
   const thisPoll = ++latestPoll;
+  const connection = find("#connection");
+  const patience = setTimeout(() => thisPoll === latestPoll && setText(connection, SILENCE), PATIENCE_MS);
   let delay = IDLE_POLL_MS;
   try {
-    const [health, list, models] = await Promise.all([json("health"), listVideos(), model || json("v1/models")]);
+    const [health, list, models] = await Promise.all([json("health"), listVideos(), json("v1/models")]);
     if (thisPoll !== latestPoll) return;
-    if (!model) {
-      [model] = models.data;
-      setUpOrder();
-    }
+    setUpOrder(models.data[0]);
     if (find("main").hidden) {
       signIn.hidden = true;
       find("main").hidden = false;
       order.elements.prompt.focus();
     }
     showVideos(list);
-    find("#connection").textContent = health.ready ? "" : "The model is loading. Videos wait in the queue.";
+    showRunning(list.videos);
+    setText(connection, health.ready ? "" : "The model is loading. Videos wait in the queue.");
     if (!health.ready || list.videos.some(isUnfinished)) delay = BUSY_POLL_MS;
   } catch (error) {
     if (thisPoll !== latestPoll) return;
     if (error instanceof Unauthorised) return askForKey(error);
-    find("#connection").textContent = `${error.message} Trying again.`;
+    setText(connection, `${error instanceof NoAnswer ? SILENCE : error.message} Trying again.`);
+  } finally {
+    clearTimeout(patience);
   }
   timer = setTimeout(poll, delay);
 }
+
+// A double click's second half would queue a second job, or meet the card that has moved under the pointer.
+function ignoreRepeatedClick(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+document.addEventListener("click", ignoreRepeatedClick, { capture: true });
+
+// A key that is held down would likewise press a button many times.
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && event.repeat && !event.target.matches("textarea")) event.preventDefault();
+});
 
 signIn.addEventListener("submit", (event) => {
   event.preventDefault();
@@ -126,20 +174,21 @@ order.addEventListener("submit", async (event) => {
   }
   const problem = order.querySelector(".error");
   try {
-    const video = await json("v1/videos", { method: "POST", body });
+    const video = await submitter.submit("v1/videos", body);
     problem.textContent = "";
-    find("#announcement").textContent = "The video is queued.";
-    await poll();
-    cards.get(video.id)?.element.scrollIntoView({ block: "nearest" }); // on a phone, it is below the form
+    await showChange(video);
   } catch (error) {
-    problem.textContent = error.message;
+    problem.textContent = inFormWords(error.message);
+    problem.scrollIntoView({ block: "nearest" });
   }
   order.ariaBusy = "false";
 });
 
 order.elements.prompt.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) order.requestSubmit();
+  if (event.key === "Enter" && !event.repeat && (event.ctrlKey || event.metaKey)) order.requestSubmit();
 });
+
+find("#running").addEventListener("click", () => reveal(runningId));
 
 find("#more").addEventListener("click", () => {
   shown += PAGE;
