@@ -26,6 +26,7 @@ from fastvideo_cli.engine.footage import read_pictures
 from fastvideo_cli.engine.image_encoders import shared_image_encoders
 from fastvideo_cli.engine.landing import Landing
 from fastvideo_cli.engine.loras import AttachedLoras
+from fastvideo_cli.engine.mapped import MappedFiles
 from fastvideo_cli.engine.preview import Previewer
 from fastvideo_cli.engine.progress import IsCancelled, Progress, never_cancelled
 from fastvideo_cli.engine.prompts import PromptEncoder
@@ -71,6 +72,7 @@ class Engine:
             size = footprint_of_jobs(self.family, [model.typical_job(), *samples], model.files)
             self.offload = Offload.choose(settings, size, mesh, self.mesh.free_memory())
             self.components = load_components(model, weight_specs, mesh, self.offload)
+            self._mapped = MappedFiles(model.input_files)
             _check_weights_unchanged(model, fingerprints)
             self.offload.finish_loading()
             self.experts = {
@@ -99,6 +101,7 @@ class Engine:
             if finished:
                 return Landing(Done(job.id, video, record=None))
 
+            self._on_every_rank(self._mapped.check)
             stages = Stages(self.mesh.device, self._unreported_stages)
             with stages("lora") if job.loras else nullcontext():
                 self._on_every_rank(lambda: self._loras.switch_to(job))
@@ -118,11 +121,22 @@ class Engine:
                     made = make(self, run)
             finally:
                 self.offload.release()
+            self._check_made_from_own_weights(job, folder)
             record = make_record(job, made, self.mesh, stages, self.offload.mode, self.is_compiled)
             self._unreported_stages = {}
             if self.mesh.replica.rank == 0:
                 warn_if_replay_differs(job, record)
             return Landing(Done(job.id, video, record), delivery, held.pop_all())
+
+    def _check_made_from_own_weights(self, job: Job, folder: Path | None) -> None:
+        """Refuse the video, and drop its journal, if some of its steps may have seen other weights."""
+        try:
+            self._on_every_rank(self._mapped.check)
+        except InputError:
+            if folder and self.mesh.replica.rank == 0:
+                for entry in folder.glob(f"{job.key}*.safetensors"):
+                    entry.unlink()
+            raise
 
     def _on_every_rank(self, work: Callable[[], T]) -> T:
         """Ranks may have different GPUs or files. What one of them refuses, all must."""

@@ -80,6 +80,11 @@ class Pool:
             raise Cancelled
         raise InputError(outcome.text) if outcome.status == EXIT_BAD_INPUT else Failure(outcome.text, outcome.status)
 
+    def unload(self, cause: Failure) -> None:
+        """End the ranks, so that the next `load` starts new ones."""
+        if self._loaded:
+            self._loaded.end(RankFailure(cause.text, cause.status))
+
     def close(self) -> None:
         """End the ranks at once. Running jobs keep their journals, and raise `Interrupted`."""
         with self._starting:

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from fastvideo_cli.engine.events import Event, Notice, Started, Step
+from fastvideo_cli.engine.mapped import WRITTEN_OVER
 from fastvideo_cli.jobs.batch import Request
 from fastvideo_cli.messages import (
     EXIT_BAD_INPUT,
@@ -253,6 +254,9 @@ class Runner:
         text = explain(error).text
         if reason := waiting.reason_to_wait(text):
             self._put_off(job, reason, text)
+        elif WRITTEN_OVER in text:
+            self._put_off(job, waiting.OWN_MODEL, text)
+            self.pool.unload(explain(error))  # the next load shows whether they are still the same weights
         elif isinstance(error, InputError) and not was_prepared:  # it was valid once, so the server has changed
             self._put_off(job, f"{waiting.OWN_INPUTS} ({self.catalogue.for_clients(text).rstrip('.')})", text)
         else:

@@ -147,6 +147,24 @@ def test_a_job_waits_for_its_own_weights_and_is_never_mixed_with_others(settings
         assert record(server.path(server.ended(video)))["latents"] == expected
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="Only Linux lists a process's mapped files.")
+def test_no_video_comes_from_mapped_weights_that_were_written_over(settings):
+    settings = settings | {"model_path": shutil.copytree(settings["model_path"], "model")}
+    (weights,) = Path("model/vae").glob("*.safetensors")
+    with serving(settings) as server:
+        with server.held_at(1) as reached:
+            video = server.create()
+            reached.wait(WAIT)
+            with weights.open("r+b") as file:
+                file.seek(-4, os.SEEK_END)
+                file.write(bytes(4))
+        assert "have changed" in str(until(lambda: server.runner.failure))
+        server.runner.failure = None
+    with closing(Store(Path("outputs"))) as store:
+        assert store.get(video["id"]).status == "queued"
+    assert not server.path(video).exists() and not list(workspace(server.path(video)).glob("*.safetensors"))
+
+
 def test_the_only_rank_is_ended_when_it_hangs_at_work_or_while_it_loads(settings, monkeypatch):
     stopped = []
     with serving(settings | {"timeout": 2}) as server:
