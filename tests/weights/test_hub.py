@@ -72,7 +72,7 @@ class Hub:
         path = request.url.path
         if not self.is_up:
             raise httpx.ConnectError("The network is down.")
-        if self.silent_at and self.silent_at in path:
+        if self.silent_at and self.silent_at in path and "owner/tiny" in path:
             self.waits += 1
             if request.extensions["timeout"]["read"] is None:
                 pytest.fail(f"{path} is waited for without a limit.")
