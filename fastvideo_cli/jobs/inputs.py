@@ -19,7 +19,7 @@ from fastvideo_cli.messages import InputError, flag, times, warn
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.addresses import without_credentials
 from fastvideo_cli.settings.overrides import Overrides
-from fastvideo_cli.settings.revisions import revision
+from fastvideo_cli.settings.revisions import refinement, revision
 from fastvideo_cli.settings.schema import Settings
 from fastvideo_cli.weights.fingerprints import digest
 
@@ -129,7 +129,7 @@ class InputFiles:
     def _open_image(self, file: bytes, source: str, flatten: images.Flatten = images.on_white) -> Image:
         image = images.open_image(file, source, flatten)
         if images.is_halved(file):
-            self.fingerprints |= revision("scaling very large images")
+            self.fingerprints |= refinement("scaling very large images")
         return image
 
     def _as_mask_clip(self, clip: AnyClip, settings: Settings) -> AnyClip:

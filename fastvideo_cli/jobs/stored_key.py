@@ -1,15 +1,16 @@
-"""Videos and journals under the keys that the first two releases gave them.
+"""Videos and journals under the keys that earlier releases gave them.
 
-Those keys cover large files only by samples, and a model from the Hub by its commit.
+Those keys cover large files only by samples, and a model from the Hub by its commit. They also lack later refinements.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.record import read_record
 from fastvideo_cli.outputs.target import find_target, has_journal
+from fastvideo_cli.settings.revisions import without_refinements
 from fastvideo_cli.weights.fingerprints import sampled_part
 
 
@@ -20,12 +21,24 @@ def older_forms(job: Job, commits: Iterable[str]) -> list[Job]:
     return [replace(job, fingerprints=form, stored_key=None) for form in forms if form != job.fingerprints]
 
 
-def with_stored_key(job: Job, commits: Iterable[str]) -> Job:
+def with_stored_key(job: Job, commits: Collection[str]) -> Job:
     """Give the job such a key, if its output has a video or a journal with that key."""
     for older in older_forms(job, commits):
         if _is_stored_as(job, older):
             return replace(job, stored_key=older.key)
+    unrefined = replace(job, fingerprints=without_refinements(job.fingerprints))
+    if unrefined.fingerprints != job.fingerprints:
+        key = with_stored_key(unrefined, commits).key
+        if _is_finished(job, key):  # but a journal of another method is never used
+            return replace(job, stored_key=key)
     return job
+
+
+def _is_finished(job: Job, key: str) -> bool:
+    try:
+        return find_target(job.settings, key).finished
+    except InputError:  # it is reported when the job's own key is tried
+        return False
 
 
 def _is_stored_as(job: Job, older: Job) -> bool:

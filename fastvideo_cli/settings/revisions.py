@@ -7,6 +7,7 @@ journal that was made the old way passes for it, while all other videos keep the
 from collections.abc import Mapping
 
 PREFIX = "revision of "
+REFINEMENT = ", a refinement"
 
 
 def revision(subject: str, number: int = 1) -> dict[str, str]:
@@ -15,6 +16,15 @@ def revision(subject: str, number: int = 1) -> dict[str, str]:
     Raise `number` when that subject's result changes again.
     """
     return {PREFIX + subject: str(number)}
+
+
+def refinement(subject: str) -> dict[str, str]:
+    """Return the entry for a method that replaces one which was not wrong, so that finished videos stay finished."""
+    return {PREFIX + subject: f"1{REFINEMENT}"}
+
+
+def without_refinements(fingerprints: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in fingerprints.items() if not value.endswith(REFINEMENT)}
 
 
 def revised_since(recorded: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:

@@ -6,7 +6,6 @@ import random
 from pathlib import Path
 
 import pytest
-import torch
 from filelock import FileLock
 
 from fastvideo_cli import VideoGenerator
@@ -15,7 +14,7 @@ from fastvideo_cli.engine import engine
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.models.family import Family
 from fastvideo_cli.settings.reading import read_keywords
-from fastvideo_cli.settings.revisions import revision
+from fastvideo_cli.settings.revisions import refinement, revision
 from fastvideo_cli.weights import content_hash, fingerprints
 from tests.support import tiny
 from tests.support.interrupting import interrupt, journal
@@ -172,6 +171,17 @@ def test_a_corrected_method_takes_no_video_or_journal_of_the_old_one(generate, f
     assert "made with another method of drawing foxes" in replay.stderr
 
 
+def test_a_refined_method_takes_the_old_ones_video_but_not_its_journal(generate, model, monkeypatch):
+    generate(output_path="finished.mp4")
+    interrupt(VideoGenerator.from_pretrained(model(), **SMALL), after=2, seed=7)
+    old_key = record("finished.mp4")["key"]
+
+    monkeypatch.setattr(Family, "revisions", lambda *_: refinement("drawing foxes"))
+    assert "Skipped" in generate(output_path="finished.mp4").stderr
+    assert record(generate(output_path="video.mp4", seed=7).stdout.strip())["resumed_steps"] == 0
+    assert record(generate(output_path="finished.mp4", overwrite=True).stdout.strip())["key"] != old_key
+
+
 def test_a_replay_that_differs_says_so_and_names_what_else_does(generate, fastvideo):
     generate(output_path="video.mp4")
     recorded = record("video.mp4")
@@ -188,7 +198,7 @@ def test_a_replay_that_differs_says_so_and_names_what_else_does(generate, fastvi
     assert "differ" not in replay(elsewhere)
     assert "differ" not in replay({}, seed=7)
     assert (
-        f"differs from the recorded one: the version of torch was 2.0.0 and is {torch.__version__}; "
+        f"differs from the recorded one: the version of torch was 2.0.0 and is {recorded['versions']['torch']}; "
         f"the device was NVIDIA H100 and is {recorded['device']}; sp_size was 4 and is 1."
     ) in " ".join(replay(elsewhere | {"latents": "0" * 32}).split())
     assert "though the versions, the device and the layout are the same" in replay({"latents": "0" * 32})
