@@ -213,4 +213,4 @@ def test_a_stream_that_will_not_be_whole_breaks_off(server, end):
 
 @pytest.mark.slow
 def test_the_server_keeps_its_frame_limit(server):
-    assert "limit is 4,097" in server.create(400, num_frames=5005)["error"]["message"]
+    assert "limit of 4,097 frames" in server.create(400, num_frames=5005)["error"]["message"]

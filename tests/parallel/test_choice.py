@@ -32,7 +32,7 @@ def test_the_choice_of_layout(monkeypatch, given, heads, guided, per_node, expec
         ({"cfg_parallel": True, "guidance_scale": 1}, "needs a second guidance branch"),
         ({"num_gpus": 2, "kv_exchange": "stale"}, "needs --ring-degree"),
         ({"warmup_steps": 2}, "would do nothing"),
-        ({"shard_weights": True}, "that is 1"),
+        ({"shard_weights": True, "dp_size": 2}, "that is 1"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused(fastvideo, model, settings, message):
