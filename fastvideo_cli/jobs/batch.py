@@ -146,7 +146,7 @@ def check(requests: Iterable[Request], model: Model) -> Checked:
         else:
             kept_bytes += _bytes_of(job)
             kept_job = job if kept_bytes <= KEPT_JOB_BYTES else None
-            version = _version_of_unread_inputs(job)
+            version = _version_of_unread_inputs(kept_job) if kept_job else None
             pending = replace(request, job=kept_job, is_independent=True, video=target.video, inputs_version=version)
             checked.pending.append(pending)
             replaced += replaced_by(job.settings)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fastvideo_cli.jobs.job import Job
 from fastvideo_cli.messages import InputError
 from fastvideo_cli.outputs.record import read_record
-from fastvideo_cli.outputs.target import find_target, has_journal
+from fastvideo_cli.outputs.target import Target, find_target, has_journal
 from fastvideo_cli.settings.revisions import without_refinements
 from fastvideo_cli.weights.fingerprints import sampled_part
 
@@ -29,25 +29,26 @@ def with_stored_key(job: Job, commits: Collection[str]) -> Job:
     unrefined = replace(job, fingerprints=without_refinements(job.fingerprints))
     if unrefined.fingerprints != job.fingerprints:
         key = with_stored_key(unrefined, commits).key
-        if _is_finished(job, key):  # but a journal of another method is never used
+        target = _target_under(key, job)
+        if target and target.finished:  # but a journal of another method is never used
             return replace(job, stored_key=key)
     return job
 
 
-def _is_finished(job: Job, key: str) -> bool:
+def _target_under(key: str, job: Job) -> Target | None:
+    """Return None if the output is refused. That is reported when the job's own key is tried."""
     try:
-        return find_target(job.settings, key).finished
-    except InputError:  # it is reported when the job's own key is tried
-        return False
+        return find_target(job.settings, key)
+    except InputError:
+        return None
 
 
 def _is_stored_as(job: Job, older: Job) -> bool:
-    try:
-        video = find_target(job.settings, older.key).video
-    except InputError:  # it is reported when the job's own key is tried
+    target = _target_under(older.key, job)
+    if target is None:
         return False
-    record = read_record(video)
+    record = read_record(target.video)
     if record.get("key") != older.key:
-        return has_journal(video, older.key)
+        return has_journal(target.video, older.key)
     # A video that was finished from such a journal has the key too, but its record knows the whole contents.
     return record.get("fingerprints") in (older.fingerprints, job.fingerprints)

@@ -8,7 +8,7 @@ from pathlib import Path
 from fastvideo_cli.messages import Cancelled, RunError, warn
 from fastvideo_cli.outputs.files import writing
 from fastvideo_cli.outputs.locks import try_lock
-from fastvideo_cli.outputs.target import Target, find_target, first_release_workspace, named_file, workspace
+from fastvideo_cli.outputs.target import Target, find_target, first_release_workspace, named_file, owners_of, workspace
 from fastvideo_cli.settings.schema import Settings
 
 LOCK_SECONDS = 1  # long enough for a run that has just taken a lock to say who it is
@@ -17,21 +17,19 @@ IN_OTHER_HANDS = "Another run is making"
 
 def _take_over_earlier_journal(video: Path, key: str) -> None:
     earlier, folder = first_release_workspace(video), workspace(video)
-    if not folder.exists() and (earlier / f"{key}.owner").exists() and (lock := try_lock(earlier, seconds=0)):
+    if folder.exists() or key not in owners_of(earlier):
+        return
+    if lock := try_lock(earlier, seconds=0):
         try:
             earlier.rename(folder)
         finally:
             lock.release()
 
 
-def _owners(folder: Path) -> set[str]:
-    return {path.stem for path in folder.glob("*.owner")}
-
-
 def _remove_what_is_left(folder: Path, key: str) -> None:
     """A run that is killed just after it has finished leaves its workspace."""
     with suppress(OSError):
-        if folder.exists() and _owners(folder) <= {key} and (lock := try_lock(folder, seconds=0)):
+        if folder.exists() and owners_of(folder) <= {key} and (lock := try_lock(folder, seconds=0)):
             shutil.rmtree(folder, ignore_errors=True)
             lock.release()
 
@@ -66,7 +64,7 @@ def claim(settings: Settings, key: str, may_wait: bool = False) -> Iterator[Targ
                     raise
                 continue  # a run that has just ended removed the folder
         if lock is None:
-            owners = _owners(folder)
+            owners = owners_of(folder)
             if key in owners and may_wait:
                 if not has_waited:
                     warn(f"Waiting for another run, which is making {target.video}.")
@@ -84,7 +82,7 @@ def claim(settings: Settings, key: str, may_wait: bool = False) -> Iterator[Targ
                 with _removed_when_done(folder):
                     yield target
                 return
-            if not _owners(folder):  # so it is only what this run made in order to lock it
+            if not owners_of(folder):  # so it is only what this run made in order to lock it
                 shutil.rmtree(folder, ignore_errors=True)
         finally:
             lock.release()

@@ -38,8 +38,13 @@ def first_release_workspace(video: Path) -> Path:
     return _hidden_folder(video, video.stem.casefold())
 
 
+def owners_of(folder: Path) -> set[str]:
+    """Return the keys of the videos that have a journal in this workspace."""
+    return {path.stem for path in folder.glob("*.owner")}
+
+
 def has_journal(video: Path, key: str) -> bool:
-    return any((folder / f"{key}.owner").exists() for folder in (workspace(video), first_release_workspace(video)))
+    return key in owners_of(workspace(video)) | owners_of(first_release_workspace(video))
 
 
 def named_file(output_path: str) -> Path | None:
@@ -94,7 +99,7 @@ def _choose_in_folder(settings: Settings, key: str) -> tuple[Path, str | None]:
     check_writable(folder / next(automatic_names(settings)))
     for name in automatic_names(settings):
         video = folder / name
-        owners = [path.stem for path in workspace(video).glob("*.owner")]
+        owners = owners_of(workspace(video))
         if _holds(video, key) or (key in owners and _is_free(video, key)):
             return video, None
         if not owners and _is_free(video, key):
